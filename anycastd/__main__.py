@@ -1,0 +1,3 @@
+from anycastd.cli import main
+
+main(prog_name="anycastd")

@@ -1,0 +1,45 @@
+"""What a cluster file says, once it is known to be sound."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from anycastd.core.ranges import RangePlan
+from anycastd.core.services import Address, Service
+from anycastd.errors import Refusal
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    slot: int
+    address: Address
+    bind: Address | None = None
+
+    @property
+    def local_address(self) -> Address:
+        return self.bind or self.address
+
+
+@dataclass(frozen=True)
+class Config:
+    services: tuple[Service, ...]
+    nodes: tuple[Node, ...]
+    key_file: Path
+    secret: bytes | None = field(repr=False)  # None if this user may not read the key file
+    slots: int = 16
+    reset_hold: float = 5
+    tunnel_mtu: int | None = None
+    encapsulation: str = "gre"
+    sync_port: int = 7473
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def plan(self) -> RangePlan:
+        return RangePlan(self.slots)
+
+    def node(self, name: str) -> Node:
+        for node in self.nodes:
+            if node.name == name:
+                return node
+        names = ", ".join(node.name for node in self.nodes)
+        raise Refusal(f"The cluster file has no node {name!r}: give --node one of {names}.")

@@ -1,0 +1,1 @@
+"""The rules, as pure functions of bytes and numbers. Nothing here does I/O."""

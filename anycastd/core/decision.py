@@ -1,0 +1,75 @@
+"""Where a segment goes. The kernel's code is tested against `decide`."""
+
+import enum
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from anycastd.core.ranges import RangePlan, Span
+from anycastd.core.segment import SYN, Segment
+from anycastd.core.services import ServiceTable
+
+
+class Action(enum.Enum):
+    DELIVER = "to the local stack"
+    FORWARD = "through the tunnel"
+    UNRESOLVED = "nowhere: no node is known to have the connection"
+
+
+class Line(enum.IntEnum):
+    """The lines of the table. The first that applies decides."""
+
+    NOT_OUR_CONCERN = 1
+    FITS_HERE = 2
+    CAME_THROUGH_TUNNEL = 3
+    ANNOUNCED = 4
+    IN_PEERS_RANGE = 5
+    ANYTHING_ELSE = 6
+
+
+class Decision(NamedTuple):
+    line: Line
+    action: Action
+    slot: int | None = None  # the peer's, to forward to
+
+
+@dataclass(frozen=True)
+class View:
+    """What a node knows of its cluster."""
+
+    plan: RangePlan
+    services: ServiceTable
+    reachable: Container[int]  # the slots of peers, so never the node's own
+
+
+def decide(
+    segment: Segment,
+    view: View,
+    *,
+    local: Span | None = None,
+    tunnelled: bool = False,
+    announced_by: int | None = None,
+) -> Decision:
+    """Decides for a segment that has arrived at this node.
+
+    `local` holds the ACK numbers that this node's connection, handshake or just-closed connection
+    on the segment's ports could receive. A listener has none. `announced_by` is the slot of a peer
+    that has announced a connection on these ports.
+    """
+    ack = segment.ack
+    if segment.flags & SYN or not view.services.covers(
+        segment.destination, segment.destination_port
+    ):
+        return Decision(Line.NOT_OUR_CONCERN, Action.DELIVER)
+    if local is not None and (ack is None or ack in local):
+        return Decision(Line.FITS_HERE, Action.DELIVER)
+    if segment.fragment:
+        # Only a first fragment has an ACK number, so the others could not follow it.
+        return Decision(Line.NOT_OUR_CONCERN, Action.DELIVER)
+    if tunnelled:
+        return Decision(Line.CAME_THROUGH_TUNNEL, Action.UNRESOLVED)
+    if announced_by is not None and announced_by in view.reachable:
+        return Decision(Line.ANNOUNCED, Action.FORWARD, announced_by)
+    if ack is not None and (home := view.plan.slot_of(ack)) in view.reachable:
+        return Decision(Line.IN_PEERS_RANGE, Action.FORWARD, home)
+    return Decision(Line.ANYTHING_ELSE, Action.UNRESOLVED)

@@ -1,0 +1,127 @@
+"""Parsing of IP and TCP headers. kernel/bpf/packet.h states the same rules."""
+
+import struct
+from typing import NamedTuple
+
+TCP = 6
+SYN, RST, ACK = 0x02, 0x04, 0x10
+
+IP_HEADER_LENGTH = {4: 20, 6: 40}
+TCP_HEADER_LENGTH = 20
+
+_HOP_BY_HOP, _ROUTING, _FRAGMENT, _DESTINATION = 0, 43, 44, 60
+_MAX_EXTENSION_HEADERS = 4
+
+_IPV4 = struct.Struct("!BxH2xHxB2x4s4s")
+_IPV6 = struct.Struct("!B3xHBx16s16s")
+_EXTENSION = struct.Struct("!BBH4x")
+_TCP = struct.Struct("!HHIIBB6x")
+
+
+class BadPacket(Exception):
+    """The sender's fault, not ours."""
+
+
+class Truncated(BadPacket):
+    """The packet is shorter than its headers say."""
+
+
+class Malformed(BadPacket):
+    """A header has a value that none may have."""
+
+
+class Datagram(NamedTuple):
+    """An IP packet's headers. Addresses are packed: 4 or 16 bytes."""
+
+    source: bytes
+    destination: bytes
+    protocol: int | None  # None if the payload does not start with that protocol's header
+    fragment: bool
+    start: int  # of the payload
+    end: int
+
+
+class Segment(NamedTuple):
+    source: bytes
+    destination: bytes
+    source_port: int
+    destination_port: int
+    seq: int
+    ack: int | None
+    flags: int
+    payload_length: int
+    fragment: bool
+
+
+def parse_datagram(packet: bytes) -> Datagram:
+    if not packet:
+        raise Truncated("the packet is empty")
+    version = packet[0] >> 4
+    if version not in IP_HEADER_LENGTH:
+        raise Malformed(f"IP version {version}")
+    if len(packet) < IP_HEADER_LENGTH[version]:
+        raise Truncated("the IP header is cut")
+    datagram = _parse_ipv4(packet) if version == 4 else _parse_ipv6(packet)
+    if datagram.end > len(packet):
+        raise Truncated(f"{len(packet)} bytes of {datagram.end}")
+    return datagram
+
+
+def parse_segment(packet: bytes) -> Segment | None:
+    """Returns None for a sound packet that has no TCP header."""
+    source, destination, protocol, fragment, start, end = parse_datagram(packet)
+    if protocol != TCP:
+        return None
+    if end - start < TCP_HEADER_LENGTH:
+        raise Truncated("the TCP header is cut")
+    source_port, destination_port, seq, ack, offset, flags = _TCP.unpack_from(packet, start)
+    header_length = (offset >> 4) * 4
+    if header_length < TCP_HEADER_LENGTH:
+        raise Malformed(f"a TCP header of {header_length} bytes")
+    if end - start < header_length:
+        raise Truncated("the TCP options are cut")
+    # Some stacks set the ACK flag on a reset and leave the number at 0.
+    has_ack = flags & ACK and not (flags & RST and ack == 0)
+    return Segment(
+        source,
+        destination,
+        source_port,
+        destination_port,
+        seq,
+        ack if has_ack else None,
+        flags,
+        end - start - header_length,
+        fragment,
+    )
+
+
+def _parse_ipv4(packet: bytes) -> Datagram:
+    first, end, fragment, protocol, source, destination = _IPV4.unpack_from(packet)
+    start = (first & 0xF) * 4
+    if not _IPV4.size <= start <= end:
+        raise Malformed(f"an IP header of {start} bytes in a packet of {end}")
+    is_first = not fragment & 0x1FFF
+    return Datagram(
+        source, destination, protocol if is_first else None, bool(fragment & 0x3FFF), start, end
+    )
+
+
+def _parse_ipv6(packet: bytes) -> Datagram:
+    _, length, protocol, source, destination = _IPV6.unpack_from(packet)
+    start, end = _IPV6.size, _IPV6.size + length
+    limit = min(end, len(packet))
+    fragment = False
+    for skipped in range(_MAX_EXTENSION_HEADERS + 1):
+        if protocol not in (_HOP_BY_HOP, _ROUTING, _FRAGMENT, _DESTINATION) and start <= limit:
+            return Datagram(source, destination, protocol, fragment, start, end)
+        if skipped == _MAX_EXTENSION_HEADERS or start + _EXTENSION.size > limit:
+            break
+        following, length, detail = _EXTENSION.unpack_from(packet, start)
+        if protocol == _ROUTING and detail & 0xFF:  # it has further stops
+            break
+        if protocol == _FRAGMENT:
+            fragment, length = True, 0
+            if detail & 0xFFF8:
+                break
+        protocol, start = following, start + (length + 1) * 8
+    return Datagram(source, destination, None, fragment, end, end)

@@ -1,0 +1,59 @@
+"""Which addresses and ports are ours to look after."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+
+Address = IPv4Address | IPv6Address
+Prefix = IPv4Network | IPv6Network
+
+
+@dataclass(frozen=True)
+class Service:
+    prefix: Prefix
+    ports: tuple[range, ...]
+    name: str | None = None
+
+
+class ServiceTable:
+    """Services as a longest-prefix match. Where they overlap, their ports add up."""
+
+    def __init__(self, services: Iterable[Service]) -> None:
+        own: dict[Prefix, int] = {}
+        for service in services:
+            for ports in service.ports:
+                bits = (1 << ports.stop) - (1 << ports.start)
+                own[service.prefix] = own.get(service.prefix, 0) | bits
+
+        # For each prefix, a number with one bit for each port.
+        self.ports_by_prefix = dict(own)
+        for prefix in own:
+            for other, bits in own.items():
+                if other.prefixlen < prefix.prefixlen and prefix.network_address in other:
+                    self.ports_by_prefix[prefix] |= bits
+
+        # By address length, then by the number of host bits (fewest first), then by network.
+        self._levels: dict[int, dict[int, dict[int, bytes]]] = {4: {}, 16: {}}
+        for prefix in sorted(own, key=lambda prefix: -prefix.prefixlen):
+            host_bits = prefix.max_prefixlen - prefix.prefixlen
+            level = self._levels[prefix.max_prefixlen // 8].setdefault(host_bits, {})
+            level[int(prefix.network_address) >> host_bits] = bitmap(self.ports_by_prefix[prefix])
+
+    @property
+    def families(self) -> set[int]:
+        return {prefix.version for prefix in self.ports_by_prefix}
+
+    def covers(self, address: bytes, port: int) -> bool:
+        number = int.from_bytes(address)
+        for host_bits, networks in self._levels[len(address)].items():
+            if ports := networks.get(number >> host_bits):
+                return has_port(ports, port)
+        return False
+
+
+def bitmap(ports: int) -> bytes:
+    return ports.to_bytes(65536 // 8, "little")
+
+
+def has_port(ports: bytes, port: int) -> bool:
+    return bool(ports[port >> 3] >> (port & 7) & 1)

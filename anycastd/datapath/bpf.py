@@ -1,0 +1,136 @@
+"""The two datapaths whose hooks are eBPF programs."""
+
+import logging
+import socket
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+
+import trio
+
+from anycastd.datapath import conntrack, counters, firewall, hooks, removal, requirements
+from anycastd.datapath.forwarder import Forwarder
+from anycastd.datapath.interface import Role
+from anycastd.datapath.ledger import Ledger
+from anycastd.datapath.libbpf import TCX_EGRESS, TCX_INGRESS
+from anycastd.datapath.network import Network
+from anycastd.datapath.nfqueue import StrayQueue
+from anycastd.datapath.programs import Programs
+from anycastd.errors import Refusal, Unsupported
+from anycastd.ops import rundir
+
+log = logging.getLogger(__name__)
+
+_SYNCOOKIES = Path("/proc/sys/net/ipv4/tcp_syncookies")
+
+
+class BpfDatapath:
+    """The kernel forwards strays by itself, with or without the daemon."""
+
+    name = "bpf"
+
+    def __init__(self, role: Role, queued_families: Collection[int] = ()) -> None:
+        requirements.require_kernel()
+        running = hooks.running_maps()
+        self._adopting = bool(running)
+        self._ledger = Ledger.read(running["ledger"]) if running else Ledger()
+        if running:
+            rundir.require_no_rival(Path(self._ledger.run_dir), role.run_dir)
+        self._ledger.run_dir = str(role.run_dir)
+        self._queued_families = queued_families
+
+        mark = firewall.MARK if queued_families else 0
+        self._has_conntrack = conntrack.ensure_loaded()
+        try:
+            self._programs = Programs(
+                role, queue_mark=mark, has_conntrack=self._has_conntrack, running=running
+            )
+        except Unsupported:
+            if not self._has_conntrack:
+                raise
+            # A kernel may have conntrack and yet not offer it to eBPF.
+            self._has_conntrack = False
+            self._programs = Programs(role, queue_mark=mark, has_conntrack=False, running=running)
+
+    def install(self, network: Network) -> None:
+        if not any(i.hookable and i.up for i in network.interfaces.values()):
+            raise Refusal("No network interface is up: bring one up, then start again.")
+        try:
+            self._install(network)
+        except BaseException:
+            # Adopted hooks carry live connections, and work whether old or new.
+            if not self._adopting:
+                removal.undo(self._ledger)
+            raise
+        if self._adopting:
+            log.info("Took over the hooks that were on.")
+        if not self._has_conntrack:
+            log.warning(
+                "eBPF cannot reach conntrack on this kernel, so connections that a firewall "
+                "tracks will not be homed."
+            )
+        if _SYNCOOKIES.read_text().strip() == "0":
+            log.warning("No connection can be homed until net.ipv4.tcp_syncookies is set to 1.")
+
+    def _install(self, network: Network) -> None:
+        ledger = self._ledger
+        try:
+            firewall.add_rules(self._queued_families, ledger)
+            is_strict = self._has_conntrack and conntrack.is_strict()
+            ledger.made_conntrack_liberal |= is_strict
+            ledger.write(self._programs.ledger)
+            self.follow(network)
+            # Only now can the ledger outlive us. Until this is set, tracked flows go unhomed.
+            if is_strict:
+                conntrack.make_liberal()
+            firewall.remove_rules(ledger, keep=self._queued_families)
+        finally:
+            ledger.write(self._programs.ledger)
+
+    def follow(self, network: Network) -> None:
+        self._programs.follow(network)
+        # Not one that is down and has never been hooked: it may be bound for a container.
+        wanted = {
+            index
+            for index, interface in network.interfaces.items()
+            if interface.hookable and (interface.up or hooks.ours(index, TCX_INGRESS))
+        }
+        # No SYN-ACK may be folded before every way in can finish its handshake.
+        for hook in (TCX_INGRESS, TCX_EGRESS):
+            hooks.attach(self._programs.by_hook[hook], hook, wanted)
+        for hook in (TCX_EGRESS, TCX_INGRESS):
+            hooks.detach(hook, network.interfaces.keys() - wanted)
+
+    async def serve(self) -> None:
+        await trio.sleep_forever()
+
+    def hooked_interfaces(self) -> list[str]:
+        return [name for index, name in socket.if_nameindex() if hooks.is_hooked(index)]
+
+    def counters(self) -> dict[str, int]:
+        return dict.fromkeys(counters.ALL, 0) | self._programs.counters()
+
+
+class BpfQueueDatapath(BpfDatapath):
+    """The hooks mark strays for NFQUEUE, and the daemon forwards them."""
+
+    name = "bpf-queue"
+
+    def __init__(self, role: Role) -> None:
+        families = role.view.services.families
+        firewall.require_tools(families)
+        super().__init__(role, families)
+        self._forwarder = Forwarder(role)
+        self._queue = StrayQueue(self._forwarder.handle)
+
+    def follow(self, network: Network) -> None:
+        self._forwarder.follow(network)
+        super().follow(network)
+
+    async def serve(self) -> None:
+        await self._queue.serve()
+
+    def counters(self) -> dict[str, int]:
+        total = Counter(super().counters())
+        total.update(self._forwarder.counters, dropped_queue_full=self._queue.overflows())
+        return dict(total)

@@ -1,0 +1,45 @@
+"""The names of the counters. docs/counters.md says what each one counts."""
+
+# In the order of kernel/bpf/counters.h.
+KERNEL = (
+    "delivered_syn",
+    "delivered_local",
+    "delivered_just_closed",
+    "delivered_translated",
+    "delivered_fragment",
+    "delivered_other_gre",
+    "tunnel_sent",
+    "tunnel_received",
+    "queued",
+    "dropped_tunnelled_stray",
+    "dropped_unowned",
+    "dropped_after_close",
+    "dropped_truncated",
+    "dropped_malformed",
+    "dropped_tunnel_stranger",
+    "dropped_tunnel_wrong_key",
+    "dropped_tunnel_foreign_destination",
+    "dropped_too_big",
+    "dropped_no_route",
+    "dropped_kernel_error",
+    "dropped_accept_queue_full",
+    "dropped_deferred_accept",
+    "dropped_handshake_early",
+    "homed",
+    "homed_cookie",
+    "unhomed_mptcp",
+    "unhomed_fast_open",
+    "unhomed_signed",
+    "unhomed_options",
+    "unhomed_syncookies_off",
+    "unhomed_translated",
+    "unhomed_conntrack",
+    "unhomed_syn_unseen",
+    "handshakes_completed",
+    "handshakes_hindered",
+    "cookies_accepted",
+    "mss_clamped",
+)
+
+# Every datapath reports every name, so that a script need not know which one runs.
+ALL = (*KERNEL, "dropped_queue_full")

@@ -1,0 +1,114 @@
+"""The rule that sends marked strays to NFQUEUE.
+
+It stands in the raw table, so that conntrack and the host's own rules never see a stray. It has no
+--queue-bypass: with the daemon away, a stray must be dropped, not handed to the stack and reset.
+"""
+
+import socket
+import subprocess
+from collections.abc import Collection
+
+from pyroute2.nftables.main import NFTables
+
+from anycastd.datapath.ledger import Ledger
+from anycastd.datapath.requirements import find_tool
+from anycastd.errors import Unsupported
+
+QUEUE_NUMBER = 7473
+MARK = 0xAC7C0000
+MARK_TUNNELLED = 1
+
+_TABLE, _CHAIN = "raw", "PREROUTING"
+_RULE = (
+    *("-m", "mark", "--mark", f"{MARK:#x}/0xffffff00"),
+    *("-m", "comment", "--comment", "anycastd"),
+    *("-j", "NFQUEUE", "--queue-num", str(QUEUE_NUMBER)),
+)
+_TOOLS = {4: "iptables", 6: "ip6tables"}
+_FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
+
+
+def require_tools(versions: Collection[int]) -> None:
+    for version in versions:
+        _tool(version)
+
+
+def add_rules(versions: Collection[int], ledger: Ledger) -> None:
+    for version in versions:
+        if _uses_nftables(version):
+            _note_missing_containers(version, ledger)
+        if version not in ledger.queue_rules:
+            ledger.queue_rules.append(version)
+        if _iptables(version, "--check").returncode:
+            _change(version, "--insert")
+
+
+def remove_rules(ledger: Ledger, *, keep: Collection[int] = ()) -> None:
+    for version in set(ledger.queue_rules) - set(keep):
+        if not _iptables(version, "--check").returncode:
+            _change(version, "--delete")
+        if version in ledger.made_chains:
+            _remove_empty_containers(version, ledger)
+        ledger.queue_rules.remove(version)
+
+
+def _tool(version: int) -> str:
+    if tool := find_tool(_TOOLS[version]):
+        return tool
+    raise Unsupported(
+        f"The datapath bpf-queue needs {_TOOLS[version]}: install it (apt install iptables)."
+    )
+
+
+def _iptables(version: int, action: str) -> subprocess.CompletedProcess[str]:
+    command = [_tool(version), "--wait", "10", "--table", _TABLE, action, _CHAIN, *_RULE]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def _change(version: int, action: str) -> None:
+    if (result := _iptables(version, action)).returncode:
+        raise Unsupported(
+            f"{_TOOLS[version]} could not {action.lstrip('-')} the NFQUEUE rule "
+            f"({' '.join(result.stderr.split())}): "
+            "make sure that the kernel has xt_NFQUEUE, xt_mark and xt_comment."
+        )
+
+
+def _uses_nftables(version: int) -> bool:
+    result = subprocess.run([_tool(version), "--version"], capture_output=True, check=False)
+    return b"nf_tables" in result.stdout
+
+
+def _chains(netlink: NFTables) -> list[str]:
+    return [
+        chain.get("NFTA_CHAIN_NAME")
+        for chain in netlink.get_chains()
+        if chain.get("NFTA_CHAIN_TABLE") == _TABLE
+    ]
+
+
+def _note_missing_containers(version: int, ledger: Ledger) -> None:
+    """iptables makes the table and the chain when it needs them, and never removes them."""
+    with NFTables(nfgen_family=_FAMILIES[version]) as netlink:
+        tables = [table.get("NFTA_TABLE_NAME") for table in netlink.get_tables()]
+        if _TABLE not in tables and version not in ledger.made_tables:
+            ledger.made_tables.append(version)
+        if _CHAIN not in _chains(netlink) and version not in ledger.made_chains:
+            ledger.made_chains.append(version)
+
+
+def _remove_empty_containers(version: int, ledger: Ledger) -> None:
+    with NFTables(nfgen_family=_FAMILIES[version]) as netlink:
+        in_use = any(
+            (rule.get("NFTA_RULE_TABLE"), rule.get("NFTA_RULE_CHAIN")) == (_TABLE, _CHAIN)
+            for rule in netlink.get_rules()
+        )
+        chains = _chains(netlink)
+        if _CHAIN in chains and not in_use:
+            if chains == [_CHAIN] and version in ledger.made_tables:
+                netlink.table("del", name=_TABLE)
+            else:
+                netlink.chain("del", table=_TABLE, name=_CHAIN)
+    ledger.made_chains.remove(version)
+    if version in ledger.made_tables:
+        ledger.made_tables.remove(version)

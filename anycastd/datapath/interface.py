@@ -1,0 +1,55 @@
+"""What a datapath is given, and what it offers."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+from anycastd.config import Config, Node
+from anycastd.core.decision import View
+from anycastd.core.services import ServiceTable
+from anycastd.datapath.network import Network
+
+
+@dataclass(frozen=True)
+class Role:
+    """A cluster as one of its nodes sees it."""
+
+    config: Config
+    node: Node
+    tunnel_key: int
+    run_dir: Path
+
+    @cached_property
+    def peers(self) -> dict[int, Node]:
+        return {peer.slot: peer for peer in self.config.nodes if peer != self.node}
+
+    @cached_property
+    def view(self) -> View:
+        return View(self.config.plan, ServiceTable(self.config.services), self.peers)
+
+    @property
+    def tunnel_family(self) -> int:
+        return self.node.address.version
+
+    def tunnel_mtu(self, network: Network) -> int:
+        return self.config.tunnel_mtu or network.mtu
+
+
+class Datapath(Protocol):
+    """Making one changes nothing on the host, and raises Unsupported if it cannot run there."""
+
+    name: str
+
+    def install(self, network: Network) -> None:
+        """Puts the hooks on, or takes over those that are. They outlive this process."""
+
+    def follow(self, network: Network) -> None:
+        """Adapts to changed interfaces and routes."""
+
+    async def serve(self) -> None:
+        """Does the daemon's share of the work, if it has one, until cancelled."""
+
+    def hooked_interfaces(self) -> list[str]: ...
+
+    def counters(self) -> dict[str, int]: ...

@@ -1,0 +1,224 @@
+"""The parts of the system's libbpf that we use, through ctypes. A failed call raises OSError."""
+
+import ctypes
+import errno
+import functools
+import logging
+import os
+from collections.abc import Iterator
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any, Self
+
+from anycastd.errors import Unsupported
+
+log = logging.getLogger(__name__)
+
+TCX_INGRESS, TCX_EGRESS = 46, 47
+
+_REPLACE, _BEFORE = 1 << 2, 1 << 3
+_BTF_FUNCTION = 12
+_MAX_PROGRAMS = _MAX_MAPS = 64  # the kernel's limits for a hook and for a program
+_MAX_MESSAGE = 1 << 20
+
+_RETURN_POINTERS = (
+    "bpf_object__open_file",
+    "bpf_object__find_map_by_name",
+    "bpf_object__find_program_by_name",
+    "btf__load_vmlinux_btf",
+)
+
+
+class _ProgramInfo(ctypes.Structure):
+    _fields_ = (
+        ("type", c_uint32),
+        ("id", c_uint32),
+        ("unused", c_uint32 * 11),
+        ("map_count", c_uint32),
+        ("map_ids", c_uint64),
+        ("name", ctypes.c_char * 16),
+    )
+
+
+class _MapInfo(ctypes.Structure):
+    _fields_ = (
+        ("type", c_uint32),
+        ("id", c_uint32),
+        ("key_size", c_uint32),
+        ("value_size", c_uint32),
+        ("max_entries", c_uint32),
+        ("flags", c_uint32),
+        ("name", ctypes.c_char * 16),
+    )
+
+
+class _AttachOptions(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("flags", c_uint32), ("replace_fd", c_int))
+
+
+def _log_message(level: int, template: bytes, arguments: int) -> int:
+    """libbpf would print to stderr, and a rejected program takes pages."""
+    if level == 0 and log.isEnabledFor(logging.DEBUG):
+        buffer = ctypes.create_string_buffer(_MAX_MESSAGE)
+        ctypes.CDLL(None).vsnprintf(buffer, c_size_t(len(buffer)), template, c_void_p(arguments))
+        log.debug("%s", buffer.value.decode(errors="replace").rstrip())
+    return 0
+
+
+_LOG_MESSAGE = ctypes.CFUNCTYPE(c_int, c_int, c_char_p, c_void_p)(_log_message)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL("libbpf.so.1", use_errno=True)
+    except OSError:
+        raise Unsupported(
+            "The library libbpf.so.1 is missing: install it (apt install libbpf1)."
+        ) from None
+    for name in _RETURN_POINTERS:
+        getattr(library, name).restype = c_void_p
+    library.libbpf_set_print(_LOG_MESSAGE)
+    return library
+
+
+def call(function: str, *arguments: Any) -> int:
+    result: int | None = getattr(_library(), function)(*arguments)
+    if result is None or result < 0:
+        code = ctypes.get_errno() if result is None else -result
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def _pointer(function: str, *arguments: Any) -> c_void_p:
+    return c_void_p(call(function, *arguments))
+
+
+def kernel_has_function(name: str) -> bool:
+    """Raises OSError if the kernel does not describe itself."""
+    types = _pointer("btf__load_vmlinux_btf")
+    try:
+        return bool(_library().btf__find_by_name_kind(types, name.encode(), _BTF_FUNCTION) > 0)
+    finally:
+        _library().btf__free(types)
+
+
+class _Descriptor:
+    """Owns a file descriptor, which keeps an object of the kernel alive."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __del__(self) -> None:
+        os.close(self.fd)
+
+    def _describe(self, info: ctypes.Structure) -> None:
+        call("bpf_obj_get_info_by_fd", self.fd, byref(info), byref(c_uint32(ctypes.sizeof(info))))
+
+
+class Map(_Descriptor):
+    def __init__(self, fd: int) -> None:
+        super().__init__(fd)
+        self._describe(info := _MapInfo())
+        self.name: str = info.name.decode()
+        self._key_size: int = info.key_size
+        self.value_size: int = info.value_size
+
+    def get(self, key: bytes | int, copies: int = 1) -> bytes:
+        value = ctypes.create_string_buffer(self.value_size * copies)
+        call("bpf_map_lookup_elem", self.fd, self._key(key), value)
+        return value.raw
+
+    def sum_over_cpus(self, key: int) -> int:
+        return sum(memoryview(self.get(key, call("libbpf_num_possible_cpus"))).cast("Q"))
+
+    def put(self, key: bytes | int, value: bytes) -> None:
+        if len(value) != self.value_size:
+            raise ValueError(f"{self.name} holds {self.value_size} bytes, not {len(value)}")
+        call("bpf_map_update_elem", self.fd, self._key(key), value, c_uint64(0))
+
+    def _key(self, key: bytes | int) -> bytes:
+        packed = bytes(c_uint32(key)) if isinstance(key, int) else key
+        if len(packed) != self._key_size:
+            raise ValueError(f"{self.name} has keys of {self._key_size} bytes, not {len(packed)}")
+        return packed
+
+
+class Program(_Descriptor):
+    def __init__(self, fd: int) -> None:
+        super().__init__(fd)
+        self._describe(info := _ProgramInfo())
+        self.id: int = info.id
+        self.name: str = info.name.decode()
+
+    def maps(self) -> dict[str, Map]:
+        ids = (c_uint32 * _MAX_MAPS)()
+        info = _ProgramInfo(map_count=len(ids), map_ids=ctypes.addressof(ids))
+        self._describe(info)
+        found = (Map(call("bpf_map_get_fd_by_id", c_uint32(id_))) for id_ in ids[: info.map_count])
+        return {table.name: table for table in found}
+
+    def hold(self, table: Map) -> None:
+        """Keeps a map that the program does not use for as long as the program lives."""
+        call("bpf_prog_bind_map", self.fd, table.fd, None)
+
+    def attach(self, ifindex: int, hook: int, replacing: Self | None) -> None:
+        """Goes before all other programs, or takes another's place between two packets."""
+        options = _AttachOptions(ctypes.sizeof(_AttachOptions), _BEFORE)
+        if replacing:
+            options.flags, options.replace_fd = _REPLACE, replacing.fd
+        call("bpf_prog_attach_opts", self.fd, ifindex, hook, byref(options))
+
+    def detach(self, ifindex: int, hook: int) -> None:
+        call("bpf_prog_detach2", self.fd, ifindex, hook)
+
+
+def attached_programs(ifindex: int, hook: int) -> Iterator[Program]:
+    ids, count = (c_uint32 * _MAX_PROGRAMS)(), c_uint32(_MAX_PROGRAMS)
+    try:
+        call("bpf_prog_query", ifindex, hook, 0, byref(c_uint32()), ids, byref(count))
+    except OSError as error:
+        # The interface has gone, never had a program, or the kernel has no such hooks.
+        if error.errno in (errno.ENODEV, errno.ENOENT, errno.EINVAL):
+            return
+        raise
+    for id_ in ids[: count.value]:
+        try:
+            yield Program(call("bpf_prog_get_fd_by_id", c_uint32(id_)))
+        except FileNotFoundError:
+            continue
+
+
+class ObjectFile:
+    """Maps are shaped before `load`; what is fetched after it outlives this object."""
+
+    def __init__(self, path: Path) -> None:
+        self._object = _pointer("bpf_object__open_file", os.fsencode(path), None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _library().bpf_object__close(self._object)
+
+    def resize(self, name: str, entries: int) -> None:
+        call("bpf_map__set_max_entries", self._map(name), entries)
+
+    def preset(self, section: str, data: bytes) -> None:
+        call("bpf_map__set_initial_value", self._map(section), data, c_size_t(len(data)))
+
+    def reuse(self, table: Map) -> None:
+        call("bpf_map__reuse_fd", self._map(table.name), table.fd)
+
+    def load(self) -> None:
+        call("bpf_object__load", self._object)
+
+    def map(self, name: str) -> Map:
+        return Map(os.dup(call("bpf_map__fd", self._map(name))))
+
+    def program(self, name: str) -> Program:
+        program = _pointer("bpf_object__find_program_by_name", self._object, name.encode())
+        return Program(os.dup(call("bpf_program__fd", program)))
+
+    def _map(self, name: str) -> c_void_p:
+        return _pointer("bpf_object__find_map_by_name", self._object, name.encode())

@@ -1,0 +1,123 @@
+"""The host's interfaces, and its routes to the peers.
+
+pyroute2's calls block and its async API needs asyncio, so under trio call `survey` in a thread.
+"""
+
+import errno
+import socket
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from ipaddress import ip_address
+from typing import Any
+
+import trio
+from pyroute2 import IPRoute, NetlinkError
+
+from anycastd.core.services import Address
+
+_IFF_UP = 1
+_RTN_LOCAL = 2
+_SO_NETNS_COOKIE = 71
+# ARPHRD_*: Ethernet; then, with no link header, PPP, raw IP, IPIP, IP6IP6, SIT, GRE, IP6GRE, tun.
+_HOOKABLE_TYPES = {1, 512, 519, 768, 769, 776, 778, 823, 65534}
+# RTMGRP_*: links, and each family's addresses and routes.
+_CHANGE_GROUPS = 0x1 | 0x10 | 0x40 | 0x100 | 0x400
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    up: bool
+    hookable: bool
+
+
+@dataclass(frozen=True)
+class Network:
+    interfaces: Mapping[int, Interface]  # by index
+    has_local_address: bool
+    routes: Mapping[Address, int]  # the interface towards each peer that has a route
+    mtu: int  # the least on the way to any peer
+
+
+def namespace_cookie() -> int:
+    """Names this network namespace; no other has had the number since the machine booted."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        return memoryview(probe.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8)).cast("Q")[0]
+
+
+def survey(local: Address, peers: Iterable[Address]) -> Network:
+    with IPRoute() as netlink:
+        links = {link["index"]: link for link in netlink.get_links()}
+        holders = [
+            entry["index"]
+            for entry in netlink.get_addr(family=_socket_family(local))
+            if ip_address(entry.get("IFA_LOCAL") or entry.get("IFA_ADDRESS")) == local
+        ]
+        routes, mtus = {}, []
+        for peer in peers:
+            route = _route(netlink, peer, local if holders else None)
+            if route and (link := links.get(route.get("RTA_OIF"))):
+                routes[peer] = link["index"]
+                mtus += [link.get("IFLA_MTU"), route.get(("RTA_METRICS", "RTAX_MTU"))]
+    if not mtus:
+        mtus = [min(links[index].get("IFLA_MTU"), 1500) for index in holders if index in links]
+    return Network(
+        interfaces={index: _describe(link) for index, link in links.items()},
+        has_local_address=bool(holders),
+        routes=routes,
+        mtu=min(65535, min(filter(None, mtus), default=1500)),
+    )
+
+
+def is_local(address: Address) -> bool:
+    with IPRoute() as netlink:
+        route = _route(netlink, address, None)
+    return bool(route and route["type"] == _RTN_LOCAL)
+
+
+def _socket_family(address: Address) -> int:
+    return socket.AF_INET if address.version == 4 else socket.AF_INET6
+
+
+def _route(netlink: IPRoute, destination: Address, source: Address | None) -> Any:
+    selectors = {"src": str(source)} if source else {}
+    try:
+        return netlink.route(
+            "get", dst=str(destination), family=_socket_family(destination), **selectors
+        )[0]
+    except NetlinkError:
+        return None
+
+
+def _describe(link: Any) -> Interface:
+    # A port of a bridge or bond hands its packets to that device, where we meet those for the host.
+    is_port = link.get(("IFLA_LINKINFO", "IFLA_INFO_SLAVE_KIND")) not in (None, "vrf")
+    return Interface(
+        name=link.get("IFLA_IFNAME"),
+        up=bool(link["flags"] & _IFF_UP),
+        hookable=link["ifi_type"] in _HOOKABLE_TYPES and not is_port,
+    )
+
+
+class Changes:
+    """Tells that interfaces, addresses or routes have changed since it was made or last asked."""
+
+    _MAX_DRAINED = 1024
+
+    def __init__(self) -> None:
+        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+        self._socket.bind((0, _CHANGE_GROUPS))
+
+    def close(self) -> None:
+        self._socket.close()
+
+    async def wait(self) -> None:
+        await trio.lowlevel.wait_readable(self._socket)
+        for _ in range(self._MAX_DRAINED):
+            try:
+                self._socket.recv(1, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:  # lost news is still news
+                    raise

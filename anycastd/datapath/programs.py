@@ -1,0 +1,132 @@
+"""Loads the eBPF programs and writes the tables of kernel/bpf/cluster.h."""
+
+import errno
+import functools
+import operator
+import secrets
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+
+from anycastd.core import gre
+from anycastd.core.services import Address, bitmap
+from anycastd.datapath import counters, libbpf, requirements
+from anycastd.datapath.interface import Role
+from anycastd.datapath.network import Network, namespace_cookie
+from anycastd.errors import Unsupported
+
+OBJECT_FILE = Path(__file__).with_name("hooks.bpf.o")
+NAMES = {libbpf.TCX_INGRESS: "anycastd_in", libbpf.TCX_EGRESS: "anycastd_out"}
+
+# What running hooks know of live connections. New programs carry on with these.
+_ADOPTED = (
+    "arriving",
+    "cookies_until",
+    "counters",
+    "handshakes",
+    "just_closed",
+    "ledger",
+    "relayed",
+    "secret",
+    "syn_notes",
+)
+
+_SETTINGS = struct.Struct("=Q16sI4sIIII")
+_SERVICE_KEY = struct.Struct("=II16s")
+_INDEX = struct.Struct("=I")
+_PEER = struct.Struct("=16sII")
+_LIMITS = struct.Struct("=IHH")
+
+
+class Programs:
+    """The two programs, in the kernel and configured but not attached."""
+
+    def __init__(
+        self,
+        role: Role,
+        *,
+        queue_mark: int = 0,
+        has_conntrack: bool,
+        running: Mapping[str, libbpf.Map],
+    ) -> None:
+        self._role = role
+        ports_by_prefix = role.view.services.ports_by_prefix
+        all_ports = functools.reduce(operator.or_, ports_by_prefix.values())
+        port_sets = {
+            ports: index
+            for index, ports in enumerate(dict.fromkeys([all_ports, *ports_by_prefix.values()]))
+        }
+        if not OBJECT_FILE.exists():
+            raise Unsupported(f"{OBJECT_FILE} is missing: install anycast-tcp again.")
+
+        with libbpf.ObjectFile(OBJECT_FILE) as file:
+            file.preset(".rodata.settings", self._settings(queue_mark, has_conntrack))
+            file.resize("services", len(ports_by_prefix))
+            file.resize("port_sets", len(port_sets))
+            for name in _ADOPTED if running else ():
+                file.reuse(running[name])
+            _load(file)
+            self.by_hook = {hook: file.program(name) for hook, name in NAMES.items()}
+            self.ledger = file.map("ledger")
+            self._counters = file.map("counters")
+            self._peers = file.map("peers")
+            self._limits = file.map(".data.limits")
+
+            if not running:
+                file.map("secret").put(0, secrets.token_bytes(16))
+            for ports, index in port_sets.items():
+                file.map("port_sets").put(index, bitmap(ports))
+            for prefix, ports in ports_by_prefix.items():
+                key = _SERVICE_KEY.pack(
+                    32 + prefix.prefixlen, prefix.version, prefix.network_address.packed
+                )
+                file.map("services").put(key, _INDEX.pack(port_sets[ports]))
+            for slot, peer in role.peers.items():
+                file.map("peer_slots").put(_padded(peer.address), _INDEX.pack(slot))
+            # So that either program alone leads the next daemon to all of them.
+            for program in self.by_hook.values():
+                for name in _ADOPTED:
+                    program.hold(file.map(name))
+
+    def follow(self, network: Network) -> None:
+        role = self._role
+        for slot, peer in role.peers.items():
+            ifindex = network.routes.get(peer.address, 0)
+            self._peers.put(
+                slot, _PEER.pack(peer.address.packed, slot in role.view.reachable, ifindex)
+            )
+        mtu = role.tunnel_mtu(network)
+        mss = (max(gre.largest_mss(mtu, role.tunnel_family, inner), 48) for inner in (4, 6))
+        self._limits.put(0, _LIMITS.pack(mtu, *mss))
+
+    def counters(self) -> dict[str, int]:
+        return {name: self._counters.sum_over_cpus(i) for i, name in enumerate(counters.KERNEL)}
+
+    def _settings(self, queue_mark: int, has_conntrack: bool) -> bytes:
+        role = self._role
+        return _SETTINGS.pack(
+            namespace_cookie(),
+            role.node.local_address.packed,
+            role.tunnel_family,
+            role.tunnel_key.to_bytes(4),
+            role.node.slot,
+            role.config.plan.range_bits,
+            queue_mark,
+            has_conntrack,
+        )
+
+
+def _padded(address: Address) -> bytes:
+    return address.packed.ljust(16, b"\0")
+
+
+def _load(file: libbpf.ObjectFile) -> None:
+    try:
+        file.load()
+    except OSError as error:
+        if error.errno == errno.EPERM:
+            raise requirements.not_permitted() from None
+        raise Unsupported(
+            f"The kernel rejected the eBPF programs ({error.strerror}): "
+            "run again with --verbose and report what it prints."
+        ) from None

@@ -1,0 +1,67 @@
+"""Taking the eBPF hooks off, and undoing what came with them."""
+
+import socket
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from pyroute2 import DiagSocket
+
+from anycastd.core.services import has_port
+from anycastd.datapath import conntrack, firewall, hooks
+from anycastd.datapath.ledger import Ledger
+from anycastd.datapath.libbpf import TCX_EGRESS, TCX_INGRESS, Map
+from anycastd.ops import rundir
+
+# Two retransmissions of a SYN-ACK, after which even a deferred accept goes ahead, and a margin.
+_HANDSHAKE_PATIENCE = 5.0
+_COOKIE_PATIENCE = 1.0
+_POLL_INTERVAL = 0.02
+_COOKIE_EPOCH_SHIFT = 36
+_SYN_RECEIVED = 1 << 3
+
+
+def remove_hooks(run_dir: Path) -> bool:
+    """Returns whether there were any."""
+    maps = hooks.running_maps()
+    if not maps:
+        return False
+    ledger = Ledger.read(maps["ledger"])
+    rundir.require_no_rival(Path(ledger.run_dir), run_dir)
+    # A client that has seen a folded ISN needs the ingress hook until its handshake is over.
+    hooks.detach(TCX_EGRESS, hooks.all_interfaces())
+    _await_handshakes(maps)
+    undo(ledger)
+    return True
+
+
+def undo(ledger: Ledger) -> None:
+    """The ingress hooks go last: they hold the ledger, so a failure leaves it for another try."""
+    hooks.detach(TCX_EGRESS, hooks.all_interfaces())
+    if ledger.made_conntrack_liberal and not conntrack.is_strict():
+        conntrack.make_strict()
+    firewall.remove_rules(ledger)
+    hooks.detach(TCX_INGRESS, hooks.all_interfaces())
+
+
+def _await_handshakes(maps: Mapping[str, Map]) -> None:
+    deadline = time.monotonic() + _HANDSHAKE_PATIENCE
+    ports = maps["port_sets"].get(0)
+    pending = _half_open(ports)
+    last_cookie_epoch = memoryview(maps["cookies_until"].get(0)).cast("Q")[0] - 1
+    if last_cookie_epoch >= time.monotonic_ns() - 10**9 >> _COOKIE_EPOCH_SHIFT:
+        time.sleep(_COOKIE_PATIENCE)  # a cookie leaves no state to wait on
+    while pending and time.monotonic() < deadline:
+        time.sleep(_POLL_INTERVAL)
+        pending &= _half_open(ports)
+
+
+def _half_open(ports: bytes) -> set[tuple[str, int, str, int]]:
+    with DiagSocket() as netlink:
+        netlink.bind()
+        return {
+            (entry["idiag_src"], entry["idiag_sport"], entry["idiag_dst"], entry["idiag_dport"])
+            for family in (socket.AF_INET, socket.AF_INET6)
+            for entry in netlink.get_sock_stats(family=family, states=_SYN_RECEIVED)
+            if has_port(ports, entry["idiag_sport"])
+        }

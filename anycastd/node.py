@@ -1,0 +1,134 @@
+"""`anycastd run`: wires a datapath, the control socket and the host's network together."""
+
+import contextlib
+import logging
+import signal
+import socket
+from pathlib import Path
+from typing import Any
+
+import trio
+from pyroute2 import NetlinkError
+
+from anycastd.config import Config
+from anycastd.core import gre
+from anycastd.datapath import network, requirements
+from anycastd.datapath.choose import choose
+from anycastd.datapath.interface import Datapath, Role
+from anycastd.errors import Refusal
+from anycastd.ops import control_server, rundir
+
+log = logging.getLogger(__name__)
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SURVEY_INTERVAL = 1.0  # at least, in seconds: a host with full BGP tables never stops changing
+
+
+def run(config: Config, name: str, datapath_name: str, run_dir: Path) -> None:
+    node = config.node(name)
+    requirements.require_privileges()
+    if config.secret is None:
+        raise Refusal(f"This user may not read {config.key_file}: use sudo.")
+    role = Role(config, node, gre.derive_key(config.secret), run_dir)
+
+    # A stop waits until the hooks are wholly on or wholly off again.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    with rundir.claim(run_dir) as claim, contextlib.closing(network.Changes()) as changes:
+        found = _survey(role)
+        if not found.has_local_address:
+            raise Refusal(
+                f"{node.local_address}, the address of node {name}, is not on this host: "
+                "check --node, or behind NAT give the node a `bind` address."
+            )
+        datapath = choose(datapath_name, role)
+        with control_server.listening(run_dir) as listener:
+            datapath.install(found)
+            claim.sign(network.namespace_cookie())
+            _warn_of_gaps(role, found)
+            trio.run(_Daemon(role, datapath, found).serve, listener, changes)
+
+
+def _survey(role: Role) -> network.Network:
+    return network.survey(role.node.local_address, [peer.address for peer in role.peers.values()])
+
+
+def _warn_of_gaps(role: Role, found: network.Network) -> None:
+    for warning in role.config.warnings:
+        log.warning("%s", warning)
+    for prefix in role.view.services.ports_by_prefix:
+        if prefix.num_addresses == 1 and not network.is_local(prefix.network_address):
+            log.warning("The service address %s is not on this host.", prefix.network_address)
+    for peer in role.peers.values():
+        if peer.address not in found.routes:
+            log.warning("There is no route to %s (%s).", peer.name, peer.address)
+    if role.tunnel_mtu(found) > found.mtu:
+        log.warning(
+            "tunnel_mtu is %d, but the way to the peers takes only %d bytes: "
+            "uploads will stall on a split path.",
+            role.tunnel_mtu(found),
+            found.mtu,
+        )
+
+
+class _Daemon:
+    def __init__(self, role: Role, datapath: Datapath, found: network.Network) -> None:
+        self._role = role
+        self._datapath = datapath
+        self._network = found
+
+    async def serve(self, listener: socket.socket, changes: network.Changes) -> None:
+        with trio.open_signal_receiver(*_STOP_SIGNALS) as signals:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._datapath.serve)
+                nursery.start_soon(self._follow_network, changes)
+                nursery.start_soon(control_server.serve, listener, {"status": self._status})
+                log.info(
+                    "Node %s is ready: slot %d, datapath %s, on %s.",
+                    self._role.node.name,
+                    self._role.node.slot,
+                    self._datapath.name,
+                    ", ".join(self._datapath.hooked_interfaces()),
+                )
+                await anext(signals)
+                nursery.cancel_scope.cancel()
+        log.info("Stopped. The hooks stay on until `anycastd teardown`.")
+
+    async def _follow_network(self, changes: network.Changes) -> None:
+        is_current = True
+        while True:
+            if is_current:
+                await changes.wait()
+            is_current = await trio.to_thread.run_sync(self._adapt)
+            await trio.sleep(_SURVEY_INTERVAL)
+
+    def _adapt(self) -> bool:
+        try:
+            found = _survey(self._role)
+            self._datapath.follow(found)
+        except (OSError, NetlinkError) as error:
+            log.warning("Could not follow a change of the network, and will try again: %s", error)
+            return False
+        self._network = found
+        return True
+
+    def _status(self) -> dict[str, Any]:
+        role = self._role
+        interfaces = self._datapath.hooked_interfaces()
+        return {
+            "node": role.node.name,
+            "slot": role.node.slot,
+            "ready": bool(interfaces),
+            # Nodes exchange nothing but tunnelled segments, so none knows how another is.
+            "synced": not role.peers,
+            "datapath": self._datapath.name,
+            "interfaces": interfaces,
+            "tunnel_mtu": role.tunnel_mtu(self._network),
+            "peers": [
+                {"name": peer.name, "slot": slot, "address": str(peer.address), "state": "unknown"}
+                for slot, peer in role.peers.items()
+            ],
+            "announced": 0,
+            "learned": 0,
+            "counters": self._datapath.counters(),
+        }

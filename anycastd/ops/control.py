@@ -1,0 +1,45 @@
+"""The control socket: a line of JSON asks, a line of JSON answers, and the connection ends."""
+
+import contextlib
+import json
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from anycastd.errors import Refusal
+from anycastd.ops.rundir import CONTROL_SOCKET
+
+PATIENCE = 5.0  # seconds, on both sides
+_MAX_ANSWER = 16 << 20
+
+
+@contextlib.contextmanager
+def socket_address(run_dir: Path) -> Iterator[str]:
+    """Goes through a descriptor, because a socket's address holds only 108 bytes of path."""
+    directory = os.open(run_dir, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{directory}/{CONTROL_SOCKET}"
+    finally:
+        os.close(directory)
+
+
+def ask(run_dir: Path, command: str) -> dict[str, Any]:
+    try:
+        with socket_address(run_dir) as address, socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(PATIENCE)
+            connection.connect(address)
+            connection.sendall(json.dumps({"command": command}).encode() + b"\n")
+            with connection.makefile("rb") as stream:
+                answer: dict[str, Any] = json.loads(stream.readline(_MAX_ANSWER))
+    except PermissionError:
+        raise Refusal(f"Only root may use the control socket in {run_dir}: use sudo.") from None
+    except (OSError, ValueError):
+        raise Refusal(
+            f"No daemon answers in {run_dir}: start one with `anycastd run`, "
+            "or name its directory with --run-dir."
+        ) from None
+    if "error" in answer:
+        raise Refusal(answer["error"])
+    return answer

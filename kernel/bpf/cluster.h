@@ -1,0 +1,131 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * What the daemon tells us about the cluster; anycastd/datapath/tables.py writes it. Every load
+ * makes these afresh (but for the ledger), so swapping the programs swaps the configuration whole.
+ */
+#pragma once
+
+#include "packet.h"
+
+#define MAX_SLOTS 256
+
+struct settings {
+	__u64 namespace; /* the cookie of the network namespace that we serve */
+	struct address local; /* the tunnel's end at this node */
+	__u32 tunnel_family;
+	__be32 tunnel_key;
+	__u32 slot;
+	__u32 range_bits; /* a home range has 1 << range_bits numbers */
+	__u32 queue_mark; /* not 0: mark strays for NFQUEUE instead of forwarding them */
+	__u32 has_conntrack; /* nf_conntrack's kfuncs exist */
+};
+
+const volatile struct settings settings SEC(".rodata.settings");
+
+struct service_key {
+	__u32 prefix_bits;
+	__u32 family;
+	struct address address;
+};
+
+/* From an address to its index in port_sets. The daemon sizes both maps. */
+struct {
+	__uint(type, BPF_MAP_TYPE_LPM_TRIE);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, 1);
+	__type(key, struct service_key);
+	__type(value, __u32);
+} services SEC(".maps");
+
+struct port_set {
+	__u8 bits[65536 / 8];
+};
+
+/* The union of all sets, which spares other traffic the trie. */
+#define ALL_SERVICE_PORTS 0
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, struct port_set);
+} port_sets SEC(".maps");
+
+struct peer {
+	struct address address;
+	__u32 reachable;
+	__u32 ifindex; /* 0: no route */
+};
+
+/* By slot. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, MAX_SLOTS);
+	__type(key, __u32);
+	__type(value, struct peer);
+} peers SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, MAX_SLOTS);
+	__type(key, struct address);
+	__type(value, __u32);
+} peer_slots SEC(".maps");
+
+/* These follow the interfaces' MTUs, so they are no constants. */
+struct limits {
+	__u32 tunnel_mtu;
+	__u16 mss_ipv4;
+	__u16 mss_ipv6;
+};
+
+struct limits limits SEC(".data.limits");
+
+/* No program reads this: anycastd/datapath/ledger.py keeps here what teardown must undo. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__uint(key_size, sizeof(__u32));
+	__uint(value_size, 32768);
+} ledger SEC(".maps");
+
+static __always_inline bool has_port(__u32 set, __be16 port)
+{
+	struct port_set *ports = bpf_map_lookup_elem(&port_sets, &set);
+	__u16 number = bpf_ntohs(port);
+
+	return ports && ports->bits[number / 8] >> number % 8 & 1;
+}
+
+static __always_inline __u32 *port_set_of(const struct flow *flow)
+{
+	struct service_key key = { 32 + 128, flow->family, flow->service };
+
+	return bpf_map_lookup_elem(&services, &key);
+}
+
+static __noinline bool is_service(const struct flow *flow)
+{
+	__u32 *set;
+
+	if (!has_port(ALL_SERVICE_PORTS, flow->service_port))
+		return false;
+	set = port_set_of(flow);
+	return set && has_port(*set, flow->service_port);
+}
+
+static __always_inline __u32 slot_of(__u32 number)
+{
+	return number >> settings.range_bits;
+}
+
+static __always_inline __u32 start_window_mask(void)
+{
+	return (1U << (settings.range_bits - 3)) - 1;
+}
+
+/* The number in our start window that has the same low bits. */
+static __always_inline __u32 fold(__u32 number)
+{
+	return settings.slot << settings.range_bits | (number & start_window_mask());
+}

@@ -1,0 +1,128 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Living with connection tracking and NAT.
+ *
+ * Conntrack sees a SYN-ACK before we fold it, so it takes the rest of the connection for invalid
+ * unless nf_conntrack_tcp_be_liberal is on; the daemon turns that on, and we check.
+ */
+#pragma once
+
+#include "cluster.h"
+
+#define CT_SEEN_REPLY (1 << 1)
+#define CT_ASSURED (1 << 2)
+#define CT_CONFIRMED (1 << 3)
+#define CT_SOURCE_NAT (1 << 4)
+#define CT_DESTINATION_NAT (1 << 5)
+#define CT_SEQUENCE_ADJUSTED (1 << 6)
+#define CT_HELPER (1 << 13)
+#define CT_TRANSLATED (CT_SOURCE_NAT | CT_DESTINATION_NAT | CT_SEQUENCE_ADJUSTED)
+
+#define CT_TCP_CLOSE 8
+#define CT_INFO_BITS 7UL
+#define CT_FIRST_TIMEOUT_MS 60000 /* until the final ACK sets the real one */
+
+#define CT_OPTIONS { .netns_id = BPF_F_CURRENT_NETNS, .l4proto = PROTOCOL_TCP }
+
+/* The entry of a packet on its way out, or NULL if it is not tracked. */
+static __always_inline struct nf_conn *tracked_as(struct __sk_buff *skb)
+{
+	struct sk_buff *kernel = kernel_skb(skb);
+
+	if (!bpf_core_field_exists(kernel->_nfct))
+		return NULL;
+	return (struct nf_conn *)(kernel->_nfct & ~CT_INFO_BITS);
+}
+
+static __always_inline bool leaves_translated(struct __sk_buff *skb)
+{
+	struct nf_conn *entry = tracked_as(skb);
+
+	return settings.has_conntrack && entry && BPF_CORE_READ(entry, status) & CT_TRANSLATED;
+}
+
+/* Whether the connection of this SYN-ACK would get through the firewall once it is homed. */
+static __always_inline bool conntrack_allows_homing(struct __sk_buff *skb)
+{
+	struct nf_conn *entry = tracked_as(skb);
+
+	if (!entry)
+		return true;
+	if (!settings.has_conntrack || !kernel_net(skb)->ct.nf_ct_proto.tcp.tcp_be_liberal)
+		return false;
+	/* reopen_tracking() can carry over neither a helper nor a zone. */
+	if (BPF_CORE_READ(entry, status) & CT_HELPER)
+		return false;
+	return !bpf_core_field_exists(entry->zone) || !BPF_CORE_READ(entry, zone.id);
+}
+
+static __always_inline struct nf_conn *find_tracked(struct __sk_buff *skb, const struct flow *flow)
+{
+	struct bpf_ct_opts options = CT_OPTIONS;
+	struct bpf_sock_tuple tuple;
+	__u32 size = fill_tuple(&tuple, flow);
+
+	return bpf_skb_ct_lookup(skb, &tuple, size, &options, sizeof(options));
+}
+
+/* Whether netfilter will rewrite this packet, so that no socket could match it as it is now. */
+static __noinline bool arrives_translated(struct __sk_buff *skb, const struct flow *flow)
+{
+	struct nf_conn *entry;
+	bool translated;
+
+	if (!settings.has_conntrack || !(entry = find_tracked(skb, flow)))
+		return false;
+	translated = entry->status & CT_TRANSLATED;
+	bpf_ct_release(entry);
+	return translated;
+}
+
+static __always_inline void track(struct __sk_buff *skb, const struct flow *flow, __u32 mark)
+{
+	struct bpf_ct_opts options = CT_OPTIONS;
+	struct bpf_sock_tuple tuple;
+	__u32 size = fill_tuple(&tuple, flow);
+	struct nf_conn___init *fresh = bpf_skb_ct_alloc(skb, &tuple, size, &options, sizeof(options));
+	struct nf_conn *entry;
+
+	if (!fresh)
+		return;
+	bpf_ct_set_timeout(fresh, CT_FIRST_TIMEOUT_MS);
+	bpf_ct_set_status(fresh, CT_CONFIRMED | CT_SEEN_REPLY | CT_ASSURED);
+	entry = bpf_ct_insert_entry(fresh);
+	if (!entry)
+		return;
+	if (bpf_core_field_exists(entry->mark))
+		entry->mark = mark;
+	bpf_ct_release(entry);
+}
+
+/*
+ * The reset that retires a request socket also closes its conntrack entry, which would then expire
+ * after ten idle seconds; a firewall that admits only SYNs as new would cut the connection there.
+ * So replace the entry. This admits nothing new: the firewall accepted the SYN that made the old.
+ */
+__noinline int reopen_tracking(struct __sk_buff *skb, const struct flow *flow)
+{
+	struct nf_conn *entry;
+	bool closed;
+	__u32 mark;
+
+	if (!settings.has_conntrack || !flow || !(entry = find_tracked(skb, flow)))
+		return 0;
+	closed = BPF_CORE_READ(entry, proto.tcp.state) == CT_TCP_CLOSE;
+	mark = bpf_core_field_exists(entry->mark) ? entry->mark : 0;
+	if (closed)
+		bpf_ct_change_timeout(entry, 0);
+	bpf_ct_release(entry);
+	if (!closed)
+		return 0;
+	/* Looking an expired entry up is what removes it. */
+	entry = find_tracked(skb, flow);
+	if (entry)
+		bpf_ct_release(entry);
+	else
+		track(skb, flow, mark);
+	return 0;
+}

@@ -1,0 +1,178 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * SYN cookies inside the start window. The kernel's own need all 32 bits, so when it sends one we
+ * put ours in its place. The kernel still decides when to use cookies, and the SYN still meets the
+ * firewall, which would not be so if we answered it ourselves.
+ *
+ *   ISN   = fold(MAC(flow, epoch, options) + 4 * (client's ISN + 1) + index of the MSS)
+ *   TSval = MAC(flow) + (options << 22 | the clock in ms, modulo 2^22)
+ *
+ * The client's ISN is added, not hashed, so that a segment that overtook the first one can be told
+ * from junk. Leaving it out would accept that segment as the first, and silently lose bytes.
+ */
+#pragma once
+
+#include "cluster.h"
+#include "counters.h"
+#include "rewrite.h"
+#include "sockets.h"
+#include "syn_note.h"
+
+#define EPOCH_SHIFT 36 /* 69 s; a cookie holds in its own epoch and the next */
+#define MSS_CHOICES 4
+#define MAX_FIRST_FLIGHT 65535 /* a SYN-ACK's window is never scaled */
+
+#define CLOCK_BITS 22
+#define CLOCK_MASK ((1U << CLOCK_BITS) - 1)
+#define COOKIE_SERVER_SCALE_SHIFT 4
+#define COOKIE_SACK (1 << 8)
+#define COOKIE_ECN (1 << 9)
+#define COOKIE_NO_TIMESTAMPS (1 << 10 | NO_WINDOW_SCALE) /* and so no other option either */
+
+/* The epoch after that of the last cookie. With none outstanding, there is none to guess. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, __u64);
+} cookies_until SEC(".maps");
+
+static __always_inline __u64 *cookies_valid_until(void)
+{
+	__u32 zero = 0;
+
+	return bpf_map_lookup_elem(&cookies_until, &zero);
+}
+
+static __always_inline __u16 cookie_mss(__u32 family, __u32 index)
+{
+	if (index == 0)
+		return least_mss(family);
+	if (family == IPV4)
+		return index == 1 ? 1300 : index == 2 ? 1400 : 1460;
+	return index == 1 ? 1340 : index == 2 ? 1400 : 1440;
+}
+
+static __always_inline __u32 cookie_base(const struct segment *seg, __u64 epoch, __u32 options,
+					 __u32 first_seq)
+{
+	return keyed_hash(seg, epoch << 32 | options, FOR_COOKIE) + first_seq * MSS_CHOICES;
+}
+
+/* Replaces the kernel's cookie. `mss` is at least least_mss(). */
+static __noinline int issue_cookie(struct __sk_buff *skb, const struct segment *synack,
+				   const struct options *ours, __u32 mss, __u32 client_scale)
+{
+	__u64 now = bpf_ktime_get_ns(), epoch = now >> EPOCH_SHIFT;
+	__u64 *until = cookies_valid_until();
+	__u32 options = COOKIE_NO_TIMESTAMPS, index = 0;
+
+	if (!until)
+		return -1;
+	if (*until != epoch + 1)
+		*until = epoch + 1;
+	for (__u32 i = 1; i < MSS_CHOICES; i++)
+		index += cookie_mss(synack->flow.family, i) <= mss;
+	if (ours->tsval_at) {
+		__u32 tsval = keyed_hash(synack, 0, FOR_TIMESTAMP);
+
+		options = NO_WINDOW_SCALE;
+		if (ours->window_scale != NO_WINDOW_SCALE)
+			options = client_scale | ours->window_scale << COOKIE_SERVER_SCALE_SHIFT;
+		options |= (ours->sack ? COOKIE_SACK : 0) | (synack->flags & TCP_ECE ? COOKIE_ECN : 0);
+		tsval += options << CLOCK_BITS | (now / NS_PER_MS & CLOCK_MASK);
+		if (replace32(skb, synack, ours->tsval_at, ours->tsval, tsval))
+			return -1;
+	}
+	return replace_seq(skb, synack, fold(cookie_base(synack, epoch, options, synack->ack) + index));
+}
+
+/* Returns the options as issue_cookie() packed them, and unpacks them. */
+static __noinline __u32 read_cookie_options(struct __sk_buff *skb, const struct segment *seg,
+					    struct bpf_tcp_req_attrs *attrs)
+{
+	struct options theirs;
+	__u32 echoed, options;
+
+	parse_options(skb, seg, &theirs);
+	if (!theirs.tsval_at)
+		return COOKIE_NO_TIMESTAMPS;
+	echoed = theirs.tsecr - keyed_hash(seg, 0, FOR_TIMESTAMP);
+	options = echoed >> CLOCK_BITS;
+	attrs->tstamp_ok = true;
+	attrs->rcv_tsval = theirs.tsval;
+	/* The kfunc sets the socket's clock to this; see attrs_of() in handshake.h. */
+	attrs->rcv_tsecr = theirs.tsecr + ((bpf_ktime_get_ns() / NS_PER_MS - echoed) & CLOCK_MASK);
+	attrs->sack_ok = !!(options & COOKIE_SACK);
+	attrs->ecn_ok = !!(options & COOKIE_ECN);
+	if ((options & 0xf) != NO_WINDOW_SCALE) {
+		attrs->wscale_ok = true;
+		attrs->snd_wscale = options & 0xf;
+		attrs->rcv_wscale = options >> COOKIE_SERVER_SCALE_SHIFT & 0xf;
+	}
+	return options;
+}
+
+static __noinline int accept_our_cookie(struct __sk_buff *skb, const struct segment *seg,
+					struct bpf_sock *listener)
+{
+	__u64 *until = cookies_valid_until();
+	struct bpf_tcp_req_attrs attrs = {};
+	__u32 cookie = seg->ack - 1, options;
+	bool early = false;
+	__u64 epoch;
+
+	if (fold(cookie) != cookie || !until || !*until)
+		return GO_ON;
+	epoch = bpf_ktime_get_ns() >> EPOCH_SHIFT;
+	if (epoch > *until)
+		return GO_ON;
+	options = read_cookie_options(skb, seg, &attrs);
+	for (int age = 0; age < 2; age++) {
+		__u32 index = (cookie - cookie_base(seg, epoch - age, options, seg->seq)) &
+			      start_window_mask();
+
+		if (index < MSS_CHOICES && !seg->fragment) {
+			attrs.mss = cookie_mss(seg->flow.family, index);
+			if (assign_new_socket(skb, listener, &attrs))
+				return drop(DROPPED_KERNEL_ERROR);
+			return deliver(COOKIES_ACCEPTED);
+		}
+		early |= ((MSS_CHOICES - index) & start_window_mask()) <=
+			 (MAX_FIRST_FLIGHT + 1) * MSS_CHOICES;
+	}
+	return early ? drop(DROPPED_HANDSHAKE_EARLY) : GO_ON;
+}
+
+/* For the handshakes that we left unhomed. */
+static __noinline bool is_kernel_cookie(const struct segment *seg, struct bpf_sock *listener)
+{
+	struct tcp_header tcp = {
+		.source = seg->flow.client_port,
+		.destination = seg->flow.service_port,
+		.seq = bpf_htonl(seg->seq),
+		.ack = bpf_htonl(seg->ack),
+		.flags = seg->flags,
+	};
+	union {
+		struct ipv6_header v6;
+		struct ipv4_header v4;
+	} ip = { .v6 = { .source = seg->flow.client, .destination = seg->flow.service } };
+
+	ip.v4.version_length = seg->flow.family << 4;
+	if (seg->flow.family == IPV4) {
+		ip.v4.source = seg->flow.client.words[0];
+		ip.v4.destination = seg->flow.service.words[0];
+	}
+	return !bpf_tcp_check_syncookie(listener, &ip, sizeof(ip), (void *)&tcp, sizeof(tcp));
+}
+
+static __always_inline int accept_cookie(struct __sk_buff *skb, const struct segment *seg,
+					 struct bpf_sock *listener)
+{
+	if (!(seg->flags & TCP_ACK) || seg->flags & TCP_RST)
+		return GO_ON;
+	if (is_kernel_cookie(seg, listener))
+		return deliver(DELIVERED_LOCAL);
+	return accept_our_cookie(skb, seg, listener);
+}

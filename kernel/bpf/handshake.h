@@ -1,0 +1,321 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Finishing a homed handshake.
+ *
+ * The client has seen a folded ISN, but the request socket holds the kernel's own, and eBPF cannot
+ * write it. So we swap the socket. A copy of the final ACK goes round again, to the back of this
+ * CPU's input queue, and the original becomes a reset that retires the request socket. When the
+ * copy arrives, a kfunc makes the connection from it, with the folded ISN and the options that the
+ * request socket had. From then on the kernel itself holds the homed numbers.
+ *
+ * Rejected: cookies for every handshake, under which one lost ACK hangs a protocol in which the
+ * server speaks first; and translating the numbers for life, under which connections die with us.
+ */
+#pragma once
+
+#include "conntrack.h"
+#include "counters.h"
+#include "rewrite.h"
+#include "sockets.h"
+
+#define MAX_HANDSHAKES 65536
+#define SWAP_BUSY_NS (100 * NS_PER_MS) /* a swap that takes longer has lost its copy */
+#define SWAP_VALID_NS (60 * NS_PER_S)
+#define MAX_UNSCALED_WINDOW 65535
+#define MAX_DEFERRED_TIMEOUTS 2 /* 3 s. Later, a busy listener may expire the request. */
+
+struct handshake {
+	__u64 swapped; /* when the swap began; 0 before */
+	__u32 isn; /* folded */
+	__u32 first_seq; /* of the client's data */
+	__u32 clock_offset;
+	__u32 listener; /* index in `arriving` */
+	struct bpf_tcp_req_attrs attrs;
+	__u32 padding;
+};
+
+/* An entry outlives the swap, so that a later segment can finish it if the copy is lost. */
+struct {
+	__uint(type, BPF_MAP_TYPE_LRU_HASH);
+	__uint(max_entries, MAX_HANDSHAKES);
+	__type(key, struct flow);
+	__type(value, struct handshake);
+} handshakes SEC(".maps");
+
+/*
+ * Swaps in flight, by a hash of the listener. They count against its accept queue: a request
+ * socket that we retire in vain no longer retransmits, and a silent client would wait for ever.
+ */
+#define LISTENER_BITS 12
+
+struct arrivals {
+	__u64 last;
+	__s64 count;
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1 << LISTENER_BITS);
+	__type(key, __u32);
+	__type(value, struct arrivals);
+} arriving SEC(".maps");
+
+/* A segment that goes round again carries its story in tc_index, which only qdiscs use. */
+#define LAP_TAG 0xac00
+#define LAP_TAG_MASK 0xff00
+#define LAP_TUNNELLED 0x80
+#define LAP_AFTER_RESET 0x40 /* the copy of a swap */
+#define LAP_AFTER_SYN 0x20 /* the same, when the reset did not get through */
+#define LAP_COUNT 0x0f
+#define MAX_LAPS 8
+
+static __always_inline __u32 lap_of(struct __sk_buff *skb)
+{
+	__u32 tag = skb->tc_index;
+
+	return (tag & LAP_TAG_MASK) == LAP_TAG ? tag & ~LAP_TAG_MASK : 0;
+}
+
+/* Returns 0 if a copy is on its way. */
+__noinline int send_round(struct __sk_buff *skb, const struct segment *seg, __u32 story)
+{
+	__u32 laps = (lap_of(skb) & LAP_COUNT) + 1;
+
+	if (!seg || laps > MAX_LAPS)
+		return -1;
+	skb->tc_index = LAP_TAG | (seg->tunnelled ? LAP_TUNNELLED : 0) | story | laps;
+	return bpf_clone_redirect(skb, skb->ifindex, BPF_F_INGRESS);
+}
+
+static __always_inline int try_later(struct __sk_buff *skb, const struct segment *seg,
+				     enum counter otherwise)
+{
+	return send_round(skb, seg, 0) ? drop(otherwise) : HOOK_DROP;
+}
+
+static __always_inline struct handshake *known_handshake(const struct flow *flow,
+							 struct tcp_request_sock *request)
+{
+	struct handshake *known = bpf_map_lookup_elem(&handshakes, flow);
+
+	if (known && known->isn == fold(request->snt_isn) && known->first_seq == request->rcv_isn + 1)
+		return known;
+	return NULL;
+}
+
+static __noinline struct handshake *record_handshake(const struct flow *flow,
+						     struct tcp_request_sock *request)
+{
+	struct inet_request_sock *inet = &request->req;
+	struct handshake fresh = {
+		.isn = fold(request->snt_isn),
+		.first_seq = request->rcv_isn + 1,
+		.clock_offset = request->ts_off,
+		.listener = (__u64)listener_address(request) * 0x9e3779b97f4a7c15 >>
+			    (64 - LISTENER_BITS),
+		.attrs = {
+			.rcv_tsval = inet->req.ts_recent,
+			.mss = inet->req.mss,
+			.rcv_wscale = BPF_CORE_READ_BITFIELD(inet, rcv_wscale),
+			.snd_wscale = BPF_CORE_READ_BITFIELD(inet, snd_wscale),
+			.ecn_ok = BPF_CORE_READ_BITFIELD(inet, ecn_ok),
+			.wscale_ok = BPF_CORE_READ_BITFIELD(inet, wscale_ok),
+			.sack_ok = BPF_CORE_READ_BITFIELD(inet, sack_ok),
+			.tstamp_ok = BPF_CORE_READ_BITFIELD(inet, tstamp_ok),
+			.usec_ts_ok = request->req_usec_ts,
+		},
+	};
+
+	bpf_map_update_elem(&handshakes, flow, &fresh, BPF_ANY);
+	return bpf_map_lookup_elem(&handshakes, flow);
+}
+
+/*
+ * The kfunc sets the socket's timestamp clock to rcv_tsecr. Given the client's real echo, the
+ * socket would measure a round trip of 0, and BBR would believe that for ten seconds.
+ */
+static __always_inline struct bpf_tcp_req_attrs attrs_of(const struct handshake *handshake)
+{
+	struct bpf_tcp_req_attrs attrs = handshake->attrs;
+
+	attrs.rcv_tsecr = handshake->clock_offset +
+			  bpf_ktime_get_ns() / (attrs.usec_ts_ok ? NS_PER_US : NS_PER_MS);
+	return attrs;
+}
+
+/*
+ * The kfunc takes a segment's sequence number for the client's first. So one that has overtaken
+ * the final ACK goes round again, behind a final ACK that we make from it.
+ */
+static __noinline int make_final_ack(struct __sk_buff *skb, const struct segment *seg,
+				     const struct handshake *handshake)
+{
+	__be32 tsval = bpf_htonl(handshake->attrs.rcv_tsval);
+	struct options options;
+
+	send_round(skb, seg, 0);
+	/* With the SYN's timestamp, or the overtaken segments would seem too old. */
+	parse_options(skb, seg, &options);
+	if (options.tsval_at &&
+	    bpf_skb_store_bytes(skb, options.tsval_at, &tsval, sizeof(tsval), BPF_F_RECOMPUTE_CSUM))
+		return -1;
+	return make_bare(skb, seg, TCP_ACK, handshake->first_seq);
+}
+
+static __noinline int finish_swap(struct __sk_buff *skb, const struct segment *seg,
+				  const struct handshake *handshake, struct bpf_sock *listener)
+{
+	struct bpf_tcp_req_attrs attrs;
+
+	if (seg->seq != handshake->first_seq && make_final_ack(skb, seg, handshake))
+		return drop(DROPPED_KERNEL_ERROR);
+	reopen_tracking(skb, &seg->flow);
+	attrs = attrs_of(handshake);
+	if (assign_new_socket(skb, listener, &attrs))
+		return drop(DROPPED_KERNEL_ERROR);
+	return deliver(HANDSHAKES_COMPLETED);
+}
+
+static __always_inline void note_arrival(struct __sk_buff *skb, const struct handshake *handshake)
+{
+	struct arrivals *arrivals;
+
+	if (!(lap_of(skb) & (LAP_AFTER_RESET | LAP_AFTER_SYN)))
+		return;
+	arrivals = bpf_map_lookup_elem(&arriving, &handshake->listener);
+	if (arrivals && arrivals->count > 0)
+		__sync_fetch_and_add(&arrivals->count, -1);
+}
+
+/* A reset retires a request socket, and so does a second SYN inside its window. */
+static __noinline int retire(struct __sk_buff *skb, const struct segment *seg, struct bpf_sock *sk,
+			     const struct handshake *handshake, __u32 flag)
+{
+	if (send_round(skb, seg, flag == TCP_RST ? LAP_AFTER_RESET : LAP_AFTER_SYN) ||
+	    make_bare(skb, seg, flag, handshake->first_seq))
+		return drop(DROPPED_KERNEL_ERROR);
+	/* Left to a lookup, it could reach the connection that another CPU makes meanwhile. */
+	return bpf_sk_assign(skb, sk, 0) ? HOOK_DROP : HOOK_NEXT;
+}
+
+/* Whether this is the kernel's answer to the SYN of retire(), which the client must not see. */
+static __always_inline bool answers_our_syn(const struct segment *reset)
+{
+	struct handshake *handshake = bpf_map_lookup_elem(&handshakes, &reset->flow);
+
+	return handshake && handshake->swapped && reset->seq == 0 &&
+	       reset->ack == handshake->first_seq + 1;
+}
+
+/* The copy found the request socket alive: a firewall has dropped or is holding the reset. */
+static __always_inline int press_on(struct __sk_buff *skb, const struct segment *seg,
+				    struct bpf_sock *sk, const struct handshake *handshake)
+{
+	struct bpf_sock *listener;
+	int verdict;
+
+	if (lap_of(skb) & LAP_AFTER_RESET) {
+		count(HANDSHAKES_HINDERED);
+		return retire(skb, seg, sk, handshake, TCP_SYN);
+	}
+	/* The SYN too. If they wait in a queue, the ACK will come out of it behind them. */
+	note_arrival(skb, handshake);
+	listener = find_listener(skb, &seg->flow);
+	if (!listener)
+		return drop(DROPPED_KERNEL_ERROR);
+	verdict = finish_swap(skb, seg, handshake, listener);
+	bpf_sk_release(listener);
+	return verdict;
+}
+
+static __always_inline bool is_deferred(const struct segment *seg, struct tcp_request_sock *request,
+					struct tcp_sock *listener)
+{
+	__u32 limit = ((struct inet_connection_sock *)listener)->icsk_accept_queue.rskq_defer_accept;
+	__u32 timeouts = BPF_CORE_READ_BITFIELD(&request->req.req, num_timeout);
+
+	return timeouts < limit && timeouts < MAX_DEFERRED_TIMEOUTS && !payload_length(seg) &&
+	       !(seg->flags & TCP_FIN) && seg->seq == request->rcv_isn + 1;
+}
+
+static __always_inline int start_swap(struct __sk_buff *skb, const struct segment *seg,
+				      struct bpf_sock *sk, struct tcp_request_sock *request,
+				      struct handshake *handshake)
+{
+	struct tcp_sock *listener = kernel_cast(struct tcp_sock, listener_address(request));
+	struct arrivals *arrivals = bpf_map_lookup_elem(&arriving, &handshake->listener);
+	__u64 before = handshake->swapped, now = bpf_ktime_get_ns();
+	__s64 room = (__s64)((struct sock *)listener)->sk_max_ack_backlog + 1 -
+		     ((struct sock *)listener)->sk_ack_backlog;
+
+	if (!arrivals)
+		return drop(DROPPED_KERNEL_ERROR);
+	if (before && now - before < SWAP_BUSY_NS)
+		return try_later(skb, seg, DROPPED_HANDSHAKE_EARLY);
+	if (is_deferred(seg, request, listener))
+		return drop(DROPPED_DEFERRED_ACCEPT);
+	if (room <= 0)
+		return drop(DROPPED_ACCEPT_QUEUE_FULL);
+	if ((__s64)(now - arrivals->last) > (__s64)SWAP_BUSY_NS)
+		arrivals->count = 0;
+	if (arrivals->count >= room)
+		return try_later(skb, seg, DROPPED_ACCEPT_QUEUE_FULL);
+	if (__sync_val_compare_and_swap(&handshake->swapped, before, now) != before)
+		return try_later(skb, seg, DROPPED_HANDSHAKE_EARLY);
+	arrivals->last = now;
+	__sync_fetch_and_add(&arrivals->count, 1);
+	return retire(skb, seg, sk, handshake, TCP_RST);
+}
+
+static __always_inline bool can_finish(const struct segment *seg, __u32 first_seq)
+{
+	return seg->seq - first_seq <= MAX_UNSCALED_WINDOW && !seg->fragment;
+}
+
+/* A segment with an ACK number has met a request socket. */
+static __noinline int meet_request(struct __sk_buff *skb, const struct segment *seg,
+				   struct bpf_sock *sk)
+{
+	struct tcp_request_sock *request = bpf_skc_to_tcp_request_sock(sk);
+	struct handshake *handshake;
+
+	if (!request || seg->ack == request->snt_isn + 1)
+		return deliver(DELIVERED_LOCAL);
+	if (seg->ack != fold(request->snt_isn) + 1)
+		return GO_ON;
+	if (seg->flags & TCP_RST)
+		return deliver(DELIVERED_LOCAL);
+	/* From here on the stack would answer the segment, as it is, with a reset. */
+	if (!can_finish(seg, request->rcv_isn + 1))
+		return drop(DROPPED_HANDSHAKE_EARLY);
+	if (is_damaged(skb, seg))
+		return drop(DROPPED_MALFORMED);
+	handshake = known_handshake(&seg->flow, request) ?: record_handshake(&seg->flow, request);
+	if (!handshake)
+		return drop(DROPPED_KERNEL_ERROR);
+	if (lap_of(skb) & (LAP_AFTER_RESET | LAP_AFTER_SYN))
+		return press_on(skb, seg, sk, handshake);
+	return start_swap(skb, seg, sk, request, handshake);
+}
+
+/* A segment has met only a listener. Is its request socket one that we retired? */
+static __noinline int resume_swap(struct __sk_buff *skb, const struct segment *seg,
+				  struct bpf_sock *listener)
+{
+	struct handshake *handshake;
+
+	if (!(seg->flags & TCP_ACK) || fold(seg->ack - 1) != seg->ack - 1)
+		return GO_ON;
+	handshake = bpf_map_lookup_elem(&handshakes, &seg->flow);
+	if (!handshake || seg->ack != handshake->isn + 1 || !handshake->swapped ||
+	    (__s64)(bpf_ktime_get_ns() - handshake->swapped) > (__s64)SWAP_VALID_NS)
+		return GO_ON;
+	note_arrival(skb, handshake);
+	if (seg->flags & TCP_RST) {
+		bpf_map_delete_elem(&handshakes, &seg->flow);
+		return deliver(DELIVERED_LOCAL);
+	}
+	if (!can_finish(seg, handshake->first_seq))
+		return drop(DROPPED_HANDSHAKE_EARLY);
+	return finish_swap(skb, seg, handshake, listener);
+}

@@ -1,0 +1,87 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* The TCP options that matter in a handshake. */
+#pragma once
+
+#include "packet.h"
+
+#define OPTION_END 0
+#define OPTION_NOP 1
+#define OPTION_MSS 2
+#define OPTION_WINDOW_SCALE 3
+#define OPTION_SACK_PERMITTED 4
+#define OPTION_TIMESTAMPS 8
+#define OPTION_MD5 19
+#define OPTION_AO 29
+
+#define MAX_OPTIONS_LEN 40
+#define MAX_WINDOW_SCALE 14
+#define NO_WINDOW_SCALE 15
+
+struct options {
+	__u32 at, end; /* how far the walk has come, as offsets in the skb */
+	__u32 mss_at, tsval_at; /* where these values are; 0 if absent */
+	__u32 tsval, tsecr;
+	__u16 mss;
+	__u8 window_scale;
+	bool sack;
+	bool is_signed;
+};
+
+/* Returns whether there may be another. */
+__noinline int parse_option(struct __sk_buff *skb, struct options *options)
+{
+	__u8 head[2];
+	__be32 value[2];
+	__u32 at;
+
+	if (!options || options->at + sizeof(head) > options->end ||
+	    bpf_skb_load_bytes(skb, options->at, head, sizeof(head)) || head[0] == OPTION_END)
+		return false;
+	if (head[0] == OPTION_NOP) {
+		options->at++;
+		return true;
+	}
+	if (head[1] < sizeof(head) || options->at + head[1] > options->end)
+		return false;
+	at = options->at + sizeof(head);
+	options->at += head[1];
+
+	if (head[0] == OPTION_MSS && head[1] == 4 && !bpf_skb_load_bytes(skb, at, value, 2)) {
+		options->mss_at = at;
+		options->mss = bpf_ntohs(*(__be16 *)value);
+	} else if (head[0] == OPTION_WINDOW_SCALE && head[1] == 3 &&
+		   !bpf_skb_load_bytes(skb, at, head, 1)) {
+		options->window_scale = head[0] < MAX_WINDOW_SCALE ? head[0] : MAX_WINDOW_SCALE;
+	} else if (head[0] == OPTION_TIMESTAMPS && head[1] == 10 &&
+		   !bpf_skb_load_bytes(skb, at, value, 8)) {
+		options->tsval_at = at;
+		options->tsval = bpf_ntohl(value[0]);
+		options->tsecr = bpf_ntohl(value[1]);
+	} else if (head[0] == OPTION_SACK_PERMITTED) {
+		options->sack = true;
+	} else if (head[0] == OPTION_MD5 || head[0] == OPTION_AO) {
+		options->is_signed = true;
+	}
+	return true;
+}
+
+__noinline int parse_options(struct __sk_buff *skb, const struct segment *seg,
+			     struct options *options)
+{
+	if (!seg || !options)
+		return 0;
+	*options = (struct options){
+		.at = seg->l4 + sizeof(struct tcp_header),
+		.end = seg->l4 + seg->header_length,
+		.window_scale = NO_WINDOW_SCALE,
+	};
+	for (int i = 0; i < MAX_OPTIONS_LEN && parse_option(skb, options); i++)
+		;
+	return 0;
+}
+
+/* What TCP assumes of a peer that names no MSS, and the least that the kfunc accepts. */
+static __always_inline __u16 least_mss(__u32 family)
+{
+	return family == IPV4 ? 536 : 1220;
+}

@@ -1,0 +1,264 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* Parsing of IP and TCP headers. anycastd/core/segment.py states the same rules. */
+#pragma once
+
+#include "kernel_types.h"
+
+#define IPV4 4
+#define IPV6 6
+
+#define ETHERNET_LEN 14
+#define ETHERTYPE_IPV4 0x0800
+#define ETHERTYPE_IPV6 0x86dd
+#define DEVICE_ETHERNET 1
+#define DEVICE_LOOPBACK 772
+
+#define PROTOCOL_HOP_BY_HOP 0
+#define PROTOCOL_TCP 6
+#define PROTOCOL_ROUTING 43
+#define PROTOCOL_FRAGMENT 44
+#define PROTOCOL_GRE 47
+#define PROTOCOL_NONE 59
+#define PROTOCOL_DESTINATION 60
+#define MAX_EXTENSION_HEADERS 4
+
+#define IPV4_DONT_FRAGMENT 0x4000
+#define IPV4_MORE_FRAGMENTS 0x2000
+#define IPV4_FRAGMENT_OFFSET 0x1fff
+#define IPV6_FRAGMENT_OFFSET 0xfff8
+
+#define TCP_FIN 0x01
+#define TCP_SYN 0x02
+#define TCP_RST 0x04
+#define TCP_ACK 0x10
+#define TCP_ECE 0x40
+
+/* An IPv4 address is the first word; the rest is 0. */
+struct address {
+	__be32 words[4];
+};
+
+struct ipv4_header {
+	__u8 version_length;
+	__u8 tos;
+	__be16 total_length;
+	__be16 id;
+	__be16 fragment;
+	__u8 ttl;
+	__u8 protocol;
+	__u16 checksum;
+	__be32 source;
+	__be32 destination;
+};
+
+struct ipv6_header {
+	__be32 version_class_label;
+	__be16 payload_length;
+	__u8 next_header;
+	__u8 hop_limit;
+	struct address source;
+	struct address destination;
+};
+
+struct ipv6_extension {
+	__u8 next_header;
+	__u8 length;
+	__be16 detail; /* a fragment's offset, or a routing header's type and segments left */
+};
+
+struct tcp_header {
+	__be16 source;
+	__be16 destination;
+	__be32 seq;
+	__be32 ack;
+	__u8 data_offset;
+	__u8 flags;
+	__be16 window;
+	__u16 checksum;
+	__be16 urgent;
+};
+
+/* A connection's addresses and ports. It starts like the IPv6 arm of struct bpf_sock_tuple. */
+struct flow {
+	struct address client;
+	struct address service;
+	__be16 client_port;
+	__be16 service_port;
+	__u32 family;
+};
+
+enum fault { INTACT, TRUNCATED, MALFORMED };
+
+/* Parsing takes the source for the client; reverse() is for packets on their way out. */
+struct segment {
+	struct flow flow;
+	__u32 l3, l4, end; /* offsets in the skb: the IP header, its payload, past the last byte */
+	__u32 seq, ack;
+	__u16 window;
+	__u8 header_length; /* TCP's */
+	__u8 flags;
+	__u8 protocol;
+	bool fragment;
+	bool has_ports;
+	bool tunnelled;
+} __attribute__((aligned(8)));
+
+static __always_inline __u32 family_of(__be16 ethertype)
+{
+	if (ethertype == bpf_htons(ETHERTYPE_IPV4))
+		return IPV4;
+	return ethertype == bpf_htons(ETHERTYPE_IPV6) ? IPV6 : 0;
+}
+
+static __always_inline __be16 ethertype_of(__u32 family)
+{
+	return family == IPV4 ? bpf_htons(ETHERTYPE_IPV4) : bpf_htons(ETHERTYPE_IPV6);
+}
+
+/* The daemon hooks only devices that have an Ethernet header or none. */
+static __always_inline __u32 link_header_length(struct __sk_buff *skb)
+{
+	unsigned short type = kernel_skb(skb)->dev->type;
+
+	return type == DEVICE_ETHERNET || type == DEVICE_LOOPBACK ? ETHERNET_LEN : 0;
+}
+
+static __always_inline __u32 payload_length(const struct segment *seg)
+{
+	return seg->end - seg->l4 - seg->header_length;
+}
+
+/* Some stacks set the ACK flag on a reset and leave the number at 0. */
+static __always_inline bool has_ack_number(const struct segment *seg)
+{
+	return seg->flags & TCP_ACK && !(seg->flags & TCP_RST && seg->ack == 0);
+}
+
+static __always_inline void reverse(struct flow *flow)
+{
+	struct address address = flow->client;
+	__be16 port = flow->client_port;
+
+	flow->client = flow->service;
+	flow->client_port = flow->service_port;
+	flow->service = address;
+	flow->service_port = port;
+}
+
+/* Returns the size to pass with the tuple. */
+static __always_inline __u32 fill_tuple(struct bpf_sock_tuple *tuple, const struct flow *flow)
+{
+	__builtin_memcpy(tuple, flow, sizeof(tuple->ipv6));
+	if (flow->family == IPV6)
+		return sizeof(tuple->ipv6);
+	tuple->ipv4.daddr = flow->service.words[0];
+	tuple->ipv4.sport = flow->client_port;
+	tuple->ipv4.dport = flow->service_port;
+	return sizeof(tuple->ipv4);
+}
+
+static __always_inline enum fault parse_ipv4(struct __sk_buff *skb, struct segment *seg)
+{
+	struct ipv4_header ip;
+	__u32 limit = seg->end;
+
+	if (seg->l3 + sizeof(ip) > limit || bpf_skb_load_bytes(skb, seg->l3, &ip, sizeof(ip)))
+		return TRUNCATED;
+	seg->flow.client.words[0] = ip.source;
+	seg->flow.service.words[0] = ip.destination;
+	seg->fragment = ip.fragment & bpf_htons(IPV4_MORE_FRAGMENTS | IPV4_FRAGMENT_OFFSET);
+	if (!(ip.fragment & bpf_htons(IPV4_FRAGMENT_OFFSET)))
+		seg->protocol = ip.protocol;
+	seg->l4 = seg->l3 + (ip.version_length & 0xf) * 4;
+	/* A super-packet that is too long for the field has 0 there. */
+	if (ip.total_length || !skb->gso_size)
+		seg->end = seg->l3 + bpf_ntohs(ip.total_length);
+	if (ip.version_length >> 4 != IPV4 || seg->l4 < seg->l3 + sizeof(ip) || seg->end < seg->l4)
+		return MALFORMED;
+	return seg->end > limit ? TRUNCATED : INTACT;
+}
+
+/* Leaves the protocol at PROTOCOL_NONE if the chain is cut, too long or not at its last stop. */
+static __always_inline void skip_extensions(struct __sk_buff *skb, struct segment *seg, __u8 next)
+{
+	for (int i = 0; next == PROTOCOL_HOP_BY_HOP || next == PROTOCOL_ROUTING ||
+			next == PROTOCOL_FRAGMENT || next == PROTOCOL_DESTINATION;
+	     i++) {
+		struct ipv6_extension header;
+
+		if (i == MAX_EXTENSION_HEADERS || seg->l4 + 8 > seg->end ||
+		    bpf_skb_load_bytes(skb, seg->l4, &header, sizeof(header)))
+			return;
+		if (next == PROTOCOL_ROUTING && header.detail & bpf_htons(0xff))
+			return;
+		if (next == PROTOCOL_FRAGMENT) {
+			seg->fragment = true;
+			if (header.detail & bpf_htons(IPV6_FRAGMENT_OFFSET))
+				return;
+			header.length = 0;
+		}
+		seg->l4 += (header.length + 1) * 8;
+		next = header.next_header;
+	}
+	if (seg->l4 <= seg->end)
+		seg->protocol = next;
+}
+
+static __always_inline enum fault parse_ipv6(struct __sk_buff *skb, struct segment *seg)
+{
+	struct ipv6_header ip;
+	__u32 limit = seg->end;
+	bool cut = false;
+
+	if (seg->l3 + sizeof(ip) > limit || bpf_skb_load_bytes(skb, seg->l3, &ip, sizeof(ip)))
+		return TRUNCATED;
+	seg->flow.client = ip.source;
+	seg->flow.service = ip.destination;
+	seg->l4 = seg->l3 + sizeof(ip);
+	if (ip.payload_length || !skb->gso_size) {
+		cut = seg->l4 + bpf_ntohs(ip.payload_length) > limit;
+		if (!cut)
+			seg->end = seg->l4 + bpf_ntohs(ip.payload_length);
+	}
+	skip_extensions(skb, seg, ip.next_header);
+	if (bpf_ntohl(ip.version_class_label) >> 28 != IPV6)
+		return MALFORMED;
+	return cut ? TRUNCATED : INTACT;
+}
+
+static __always_inline enum fault parse_tcp(struct __sk_buff *skb, struct segment *seg)
+{
+	struct tcp_header tcp;
+
+	if (seg->l4 + sizeof(tcp) > seg->end || bpf_skb_load_bytes(skb, seg->l4, &tcp, sizeof(tcp)))
+		return TRUNCATED;
+	seg->has_ports = true;
+	seg->flow.client_port = tcp.source;
+	seg->flow.service_port = tcp.destination;
+	seg->seq = bpf_ntohl(tcp.seq);
+	seg->ack = bpf_ntohl(tcp.ack);
+	seg->window = bpf_ntohs(tcp.window);
+	seg->flags = tcp.flags;
+	seg->header_length = (tcp.data_offset >> 4) * 4;
+	if (seg->header_length < sizeof(tcp))
+		return MALFORMED;
+	return seg->l4 + seg->header_length > seg->end ? TRUNCATED : INTACT;
+}
+
+/*
+ * Parses the packet of this family that lies between two offsets, as far as its faults allow.
+ * Global, like the other functions with many paths, so that the verifier walks it only once.
+ */
+__noinline int parse(struct __sk_buff *skb, struct segment *seg, __u32 family, __u32 start,
+		     __u32 end)
+{
+	enum fault fault;
+
+	if (!seg)
+		return MALFORMED;
+	*seg = (struct segment){
+		.flow.family = family, .l3 = start, .end = end, .protocol = PROTOCOL_NONE
+	};
+	fault = family == IPV4 ? parse_ipv4(skb, seg) : parse_ipv6(skb, seg);
+	return fault || seg->protocol != PROTOCOL_TCP ? fault : parse_tcp(skb, seg);
+}

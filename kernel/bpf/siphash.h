@@ -1,0 +1,71 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* SipHash-2-4 (Aumasson and Bernstein) of a flow and one more word, under this node's secret. */
+#pragma once
+
+#include "packet.h"
+
+/* The daemon draws it at the first start; later starts adopt it, so cookies stay valid. */
+struct secret {
+	__u64 key[2];
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__type(key, __u32);
+	__type(value, struct secret);
+} secret SEC(".maps");
+
+/* Keeps the uses of the hash apart. */
+enum purpose { FOR_SYN_NOTE, FOR_COOKIE, FOR_TIMESTAMP };
+
+static __always_inline __u64 rotate(__u64 word, int bits)
+{
+	return word << bits | word >> (64 - bits);
+}
+
+static __always_inline void sip_rounds(__u64 v[4], int rounds)
+{
+#pragma unroll
+	for (int i = 0; i < rounds; i++) {
+		v[0] += v[1];
+		v[2] += v[3];
+		v[1] = rotate(v[1], 13) ^ v[0];
+		v[3] = rotate(v[3], 16) ^ v[2];
+		v[0] = rotate(v[0], 32) + v[3];
+		v[2] += v[1];
+		v[1] = rotate(v[1], 17) ^ v[2];
+		v[3] = rotate(v[3], 21) ^ v[0];
+		v[2] = rotate(v[2], 32);
+	}
+}
+
+static __always_inline void sip_absorb(__u64 v[4], __u64 word)
+{
+	v[3] ^= word;
+	sip_rounds(v, 2);
+	v[0] ^= word;
+}
+
+/* The message is the flow, `detail` and the purpose: 49 bytes on a little-endian machine. */
+__noinline __u64 keyed_hash(const struct segment *seg, __u64 detail, __u32 purpose)
+{
+	__u32 zero = 0;
+	struct secret *held = bpf_map_lookup_elem(&secret, &zero);
+	__u64 v[4] = { 0x736f6d6570736575, 0x646f72616e646f6d, 0x6c7967656e657261,
+		       0x7465646279746573 };
+
+	if (!seg || !held)
+		return 0;
+#pragma unroll
+	for (int i = 0; i < 4; i++)
+		v[i] ^= held->key[i % 2];
+#pragma unroll
+	for (__u32 i = 0; i < sizeof(seg->flow) / 8; i++)
+		sip_absorb(v, ((const __u64 *)&seg->flow)[i]);
+	sip_absorb(v, detail);
+	sip_absorb(v, (__u64)(sizeof(seg->flow) + sizeof(detail) + 1) << 56 | (__u8)purpose);
+	v[2] ^= 0xff;
+	sip_rounds(v, 4);
+	return v[0] ^ v[1] ^ v[2] ^ v[3];
+}

@@ -1,0 +1,142 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * A SYN-ACK on its way out: clamp its MSS, and move its ISN into the start window if we are sure
+ * that we can finish the handshake. Any doubt leaves the ISN as it is, and is counted.
+ */
+#pragma once
+
+#include "cookie.h"
+#include "handshake.h"
+#include "relayed.h"
+
+static __always_inline void clamp_mss(struct __sk_buff *skb, const struct segment *seg,
+				      const struct options *options)
+{
+	__u16 most = seg->flow.family == IPV4 ? limits.mss_ipv4 : limits.mss_ipv6;
+
+	if (options->mss > most && !replace16(skb, seg, options->mss_at, options->mss, most))
+		count(MSS_CLAMPED);
+}
+
+/* Returns HOMED, or why the kfunc would fail for this flow's listener. */
+static __noinline enum counter judge_listener(struct __sk_buff *skb, const struct flow *flow)
+{
+	struct bpf_sock *sk = find_listener(skb, flow);
+	struct tcp_sock *listener;
+	bool plain;
+
+	if (!sk)
+		return UNHOMED_TRANSLATED;
+	listener = bpf_skc_to_tcp_sock(sk);
+	plain = listener && !is_mptcp(listener);
+	bpf_sk_release(sk);
+	if (!plain)
+		return UNHOMED_MPTCP;
+	if (!kernel_net(skb)->ipv4.sysctl_tcp_syncookies)
+		return UNHOMED_SYNCOOKIES_OFF;
+	return conntrack_allows_homing(skb) ? HOMED : UNHOMED_CONNTRACK;
+}
+
+/* Whether the request socket holds something that the kfunc cannot give to the new socket. */
+static __always_inline bool swap_would_lose(struct __sk_buff *skb, const struct segment *seg,
+					    struct tcp_request_sock *request)
+{
+	struct inet_request_sock *inet = &request->req;
+
+	return inet->req.mss < least_mss(seg->flow.family) || BPF_CORE_READ(inet, req.saved_syn) ||
+	       BPF_CORE_READ_BITFIELD(inet, smc_ok) ||
+	       (bpf_core_field_exists(request->accecn_ok) && request->accecn_ok) ||
+	       (BPF_CORE_READ_BITFIELD(inet, ecn_ok) && !kernel_net(skb)->ipv4.sysctl_tcp_ecn);
+}
+
+static __noinline enum counter judge_request(struct __sk_buff *skb, const struct segment *seg,
+					     struct tcp_request_sock *request)
+{
+	struct tcp_sock *listener = kernel_cast(struct tcp_sock, listener_address(request));
+
+	if (is_mptcp(listener))
+		return UNHOMED_MPTCP;
+	/* TPROXY: the final ACK would not find this listener. */
+	if (((struct sock *)listener)->__sk_common.skc_num != bpf_ntohs(seg->flow.service_port))
+		return UNHOMED_TRANSLATED;
+	if (swap_would_lose(skb, seg, request))
+		return UNHOMED_OPTIONS;
+	if (!take_syn_note(seg))
+		return UNHOMED_SYN_UNSEEN;
+	return judge_listener(skb, &seg->flow);
+}
+
+static __always_inline int home_request(struct __sk_buff *skb, const struct segment *seg,
+					struct tcp_request_sock *request)
+{
+	/* A retransmission goes the way of the first. */
+	if (!known_handshake(&seg->flow, request)) {
+		enum counter outcome = judge_request(skb, seg, request);
+
+		count(outcome);
+		if (outcome != HOMED)
+			return HOOK_NEXT;
+		record_handshake(&seg->flow, request);
+		note_not_relayed(&seg->flow);
+	}
+	return replace_seq(skb, seg, fold(request->snt_isn)) ? drop(DROPPED_KERNEL_ERROR) : HOOK_NEXT;
+}
+
+static __always_inline int home_cookie(struct __sk_buff *skb, const struct segment *seg,
+				       const struct options *options)
+{
+	union syn_note note = { .word = take_syn_note(seg) };
+	__u32 mss = note.mss < options->mss ? note.mss : options->mss;
+	enum counter outcome;
+
+	if (!note.word)
+		return deliver(UNHOMED_SYN_UNSEEN);
+	if (mss < least_mss(seg->flow.family))
+		return deliver(UNHOMED_OPTIONS);
+	outcome = judge_listener(skb, &seg->flow);
+	if (outcome != HOMED)
+		return deliver(outcome);
+	if (issue_cookie(skb, seg, options, mss, note.window_scale))
+		return drop(DROPPED_KERNEL_ERROR);
+	return deliver(HOMED_COOKIE);
+}
+
+static __always_inline int home(struct __sk_buff *skb, const struct segment *seg,
+				const struct options *options, struct bpf_sock *sk)
+{
+	struct tcp_request_sock *request = bpf_skc_to_tcp_request_sock(sk);
+
+	if (request)
+		return request->snt_isn == seg->seq ? home_request(skb, seg, request) : HOOK_NEXT;
+	if (sk->state != BPF_TCP_LISTEN)
+		return deliver(UNHOMED_FAST_OPEN);
+	/* A cookie is the only SYN-ACK that the stack sends on behalf of no socket. */
+	return skb->sk ? deliver(UNHOMED_TRANSLATED) : home_cookie(skb, seg, options);
+}
+
+__noinline int send_synack(struct __sk_buff *skb, const struct segment *seg)
+{
+	struct options options;
+	struct bpf_sock *sk;
+	int verdict;
+
+	if (!seg)
+		return HOOK_NEXT;
+	if (leaves_translated(skb))
+		return deliver(UNHOMED_TRANSLATED);
+	/* A SYN proxy keeps the window shut. Without the kfuncs, any tracked flow may be NATed. */
+	if ((!skb->sk && !seg->window) || (!settings.has_conntrack && tracked_as(skb))) {
+		note_relayed(&seg->flow);
+		return deliver(seg->window ? UNHOMED_CONNTRACK : UNHOMED_TRANSLATED);
+	}
+	parse_options(skb, seg, &options);
+	if (options.is_signed)
+		return deliver(UNHOMED_SIGNED);
+	clamp_mss(skb, seg, &options);
+	sk = find_socket(skb, &seg->flow);
+	if (!sk)
+		return deliver(UNHOMED_TRANSLATED);
+	verdict = home(skb, seg, &options, sk);
+	bpf_sk_release(sk);
+	return verdict;
+}

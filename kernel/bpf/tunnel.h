@@ -1,0 +1,168 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* Multipoint GRE with a key, without a device. anycastd/core/gre.py makes the same bytes. */
+#pragma once
+
+#include "cluster.h"
+#include "counters.h"
+#include "rewrite.h"
+
+#define GRE_KEY_PRESENT 0x2000
+#define TUNNEL_TTL 64
+
+struct gre_header {
+	__be16 flags;
+	__be16 ethertype;
+	__be32 key;
+};
+
+static __always_inline __u32 tunnel_overhead(void)
+{
+	return sizeof(struct gre_header) + (settings.tunnel_family == IPV4 ?
+						    sizeof(struct ipv4_header) :
+						    sizeof(struct ipv6_header));
+}
+
+static __always_inline int drop_faulty(enum fault fault)
+{
+	return drop(fault == TRUNCATED ? DROPPED_TRUNCATED : DROPPED_MALFORMED);
+}
+
+static __always_inline long set_ethertype(struct __sk_buff *skb, __u32 l3, __u32 family)
+{
+	__be16 type = ethertype_of(family);
+
+	return l3 ? bpf_skb_store_bytes(skb, l3 - sizeof(type), &type, sizeof(type), 0) : 0;
+}
+
+/*
+ * A super-packet and our headers can be too long for the field. It then holds 0, as in the kernel's
+ * own BIG TCP, and segmentation writes the real lengths before the packet leaves.
+ */
+static __always_inline __be16 length_field(__u32 length)
+{
+	return length > 0xffff ? 0 : bpf_htons(length);
+}
+
+static __always_inline long write_outer(struct __sk_buff *skb, __u32 l3, const struct peer *peer,
+					__u32 payload)
+{
+	if (settings.tunnel_family == IPV4) {
+		struct ipv4_header ip = {
+			.version_length = IPV4 << 4 | sizeof(ip) / 4,
+			.total_length = length_field(sizeof(ip) + payload),
+			.fragment = bpf_htons(IPV4_DONT_FRAGMENT),
+			.ttl = TUNNEL_TTL,
+			.protocol = PROTOCOL_GRE,
+			.source = settings.local.words[0],
+			.destination = peer->address.words[0],
+		};
+
+		ip.checksum = finish_checksum(bpf_csum_diff(NULL, 0, (__be32 *)&ip, sizeof(ip), 0));
+		return bpf_skb_store_bytes(skb, l3, &ip, sizeof(ip), 0);
+	} else {
+		struct ipv6_header ip = {
+			.version_class_label = bpf_htonl(IPV6 << 28),
+			.payload_length = length_field(payload),
+			.next_header = PROTOCOL_GRE,
+			.hop_limit = TUNNEL_TTL,
+			.destination = peer->address,
+		};
+
+		for (int i = 0; i < 4; i++)
+			ip.source.words[i] = settings.local.words[i];
+		return bpf_skb_store_bytes(skb, l3, &ip, sizeof(ip), 0);
+	}
+}
+
+/* The longest packet that this one becomes on the wire. */
+static __always_inline __u32 wire_length(struct __sk_buff *skb, const struct segment *seg)
+{
+	__u32 payload = payload_length(seg);
+
+	if (skb->gso_size && skb->gso_size < payload)
+		payload = skb->gso_size;
+	return seg->l4 - seg->l3 + seg->header_length + payload;
+}
+
+static __noinline int send_to_peer(struct __sk_buff *skb, const struct segment *seg,
+				   const struct peer *peer)
+{
+	struct gre_header gre = {
+		bpf_htons(GRE_KEY_PRESENT), ethertype_of(seg->flow.family), settings.tunnel_key
+	};
+	__u64 flags = BPF_F_ADJ_ROOM_FIXED_GSO | BPF_F_ADJ_ROOM_ENCAP_L4_GRE |
+		      (settings.tunnel_family == IPV4 ? BPF_F_ADJ_ROOM_ENCAP_L3_IPV4 :
+							BPF_F_ADJ_ROOM_ENCAP_L3_IPV6);
+
+	if (!peer->ifindex)
+		return drop(DROPPED_NO_ROUTE);
+	if (wire_length(skb, seg) + tunnel_overhead() > limits.tunnel_mtu)
+		return drop(DROPPED_TOO_BIG);
+	if (bpf_skb_adjust_room(skb, tunnel_overhead(), BPF_ADJ_ROOM_MAC, flags) ||
+	    write_outer(skb, seg->l3, peer, sizeof(gre) + seg->end - seg->l3) ||
+	    bpf_skb_store_bytes(skb, seg->l3 + tunnel_overhead() - sizeof(gre), &gre, sizeof(gre), 0))
+		return drop(DROPPED_KERNEL_ERROR);
+	/* The redirect wants an Ethernet header to replace, whatever is in it. */
+	if (!seg->l3 && bpf_skb_change_head(skb, ETHERNET_LEN, 0))
+		return drop(DROPPED_KERNEL_ERROR);
+	count(TUNNEL_SENT);
+	return bpf_redirect_neigh(peer->ifindex, NULL, 0, 0);
+}
+
+static __always_inline bool is_for_tunnel(const struct segment *outer)
+{
+	__u32 differences = outer->flow.family ^ settings.tunnel_family;
+
+	for (int i = 0; i < 4; i++)
+		differences |= outer->flow.service.words[i] ^ settings.local.words[i];
+	return outer->protocol == PROTOCOL_GRE && !outer->fragment && !differences;
+}
+
+/*
+ * Takes a GRE packet for this node and the fault of its outer header. On GO_ON, the packet and `seg`
+ * are the segment that was inside.
+ *
+ * The host may have GRE tunnels of its own, to a scrubbing service or even to a peer. So we claim
+ * only what has our key, or is a peer's keyed packet for a service; the stack judges the rest.
+ */
+__noinline int receive_from_peer(struct __sk_buff *skb, struct segment *seg, int fault)
+{
+	__u32 l3, inner, family;
+	struct gre_header gre;
+	bool from_peer, for_service;
+
+	if (!seg)
+		return HOOK_NEXT;
+	from_peer = bpf_map_lookup_elem(&peer_slots, &seg->flow.client);
+	l3 = seg->l3;
+	inner = seg->l4 + sizeof(gre);
+	if (fault || inner > seg->end || bpf_skb_load_bytes(skb, seg->l4, &gre, sizeof(gre)))
+		return from_peer ? drop_faulty(fault ?: TRUNCATED) : deliver(DELIVERED_OTHER_GRE);
+	if (gre.flags != bpf_htons(GRE_KEY_PRESENT))
+		return deliver(DELIVERED_OTHER_GRE);
+	if (!from_peer)
+		return gre.key == settings.tunnel_key ? drop(DROPPED_TUNNEL_STRANGER) :
+							deliver(DELIVERED_OTHER_GRE);
+
+	family = family_of(gre.ethertype);
+	fault = family ? parse(skb, seg, family, inner, seg->end) : MALFORMED;
+	for_service = !fault && seg->has_ports && !seg->fragment && is_service(&seg->flow);
+	if (gre.key != settings.tunnel_key)
+		return for_service ? drop(DROPPED_TUNNEL_WRONG_KEY) : deliver(DELIVERED_OTHER_GRE);
+	if (fault)
+		return drop_faulty(fault);
+	if (!for_service)
+		return drop(DROPPED_TUNNEL_FOREIGN_DESTINATION);
+
+	if (bpf_skb_adjust_room(skb, l3 - inner, BPF_ADJ_ROOM_MAC,
+				BPF_F_ADJ_ROOM_FIXED_GSO |
+					(family == IPV4 ? ADJ_ROOM_DECAP_IPV4 : ADJ_ROOM_DECAP_IPV6)) ||
+	    set_ethertype(skb, l3, family))
+		return drop(DROPPED_KERNEL_ERROR);
+	seg->l3 = l3;
+	seg->l4 -= inner - l3;
+	seg->end -= inner - l3;
+	seg->tunnelled = true;
+	count(TUNNEL_RECEIVED);
+	return GO_ON;
+}

@@ -1,0 +1,225 @@
+"""The `anycast-lab` command."""
+
+import dataclasses
+import functools
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable
+from typing import Any
+
+import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from anycastd.datapath import NAMES as DATAPATHS
+from netns_lab import product, runner, servers, traffic, workspace
+from netns_lab.host import LabError, tool
+from netns_lab.scenarios import SCENARIOS
+from netns_lab.topology import VIP, Lab, Layout
+
+_name_option = click.option(
+    "--name", default="default", show_default=True, help="Tells labs apart that are up at once."
+)
+
+
+def _setup_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command one argument, `setup`, for all of these."""
+
+    @click.option(
+        "--datapath", type=click.Choice(["auto", *DATAPATHS]), default="auto", show_default=True
+    )
+    @click.option(
+        "--tunnel",
+        type=click.Choice(["ipv4", "ipv6"]),
+        default="ipv4",
+        show_default=True,
+        help="The family of the nodes' addresses. Clients always use both.",
+    )
+    @click.option(
+        "--listen",
+        type=click.Choice(["vip", "wildcard"]),
+        default="vip",
+        show_default=True,
+        help="What nginx is bound to.",
+    )
+    @click.option(
+        "--offloads/--no-offloads",
+        default=True,
+        show_default=True,
+        help="Segmentation and checksum offloads on every link.",
+    )
+    @click.option("--nodes", type=click.IntRange(2, 200), default=3, show_default=True)
+    @functools.wraps(command)
+    def wrapper(
+        datapath: str, tunnel: str, listen: str, offloads: bool, nodes: int, **rest: Any
+    ) -> None:
+        layout = Layout(nodes=nodes, offloads=offloads)
+        command(setup=runner.Setup(datapath, int(tunnel[-1]), listen == "wildcard", layout), **rest)
+
+    return wrapper
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        for number in workspace.STOP_SIGNALS:
+            signal.signal(number, _interrupt)
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted.", err=True)
+            sys.stdout.flush()
+            os._exit(130)  # the lab is gone: do not wait for threads that still listen to it
+        except BrokenPipeError:
+            raise
+        except (LabError, OSError, subprocess.TimeoutExpired) as error:
+            raise click.ClickException(str(error)) from None
+
+
+def _interrupt(*_: object) -> None:
+    """Only once, so that an impatient second Ctrl-C cannot cut the cleaning short."""
+    for number in workspace.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="anycast-tcp")
+def main() -> None:
+    """Try Anycast TCP in network namespaces that have no link to this machine's network."""
+
+
+@main.command("list")
+def list_scenarios() -> None:
+    """List the scenarios."""
+    width = max(map(len, SCENARIOS))
+    for name, scenario in SCENARIOS.items():
+        click.echo(f"{name:{width}}  {scenario.__doc__}")
+
+
+@main.command()
+@click.argument(
+    "names", metavar="SCENARIO...", nargs=-1, required=True, type=click.Choice(SCENARIOS)
+)
+@_setup_options
+def run(names: tuple[str, ...], setup: runner.Setup) -> None:
+    """Run scenarios: on stock Linux, where each must fail, then with anycastd.
+
+    Exits with 0 only if every one held.
+    """
+    for name in ("curl", "nginx"):
+        tool(name)
+    console = Console(highlight=False, markup=False)
+    failed = []
+    for name in names:
+        console.print(f"\n{name}: {SCENARIOS[name].__doc__}", style="bold", soft_wrap=True)
+        with console.status("on stock Linux"):
+            outcomes = runner.play(SCENARIOS[name], dataclasses.replace(setup, datapath=None))
+        with console.status("with anycastd"):
+            outcomes += runner.play(SCENARIOS[name], setup)
+        console.print(_tabulate(outcomes))
+        for outcome in outcomes:
+            if outcome.complaint:
+                where = f"{outcome.datapath or 'stock'}, {outcome.tally.what}"
+                console.print(f"{where}: {outcome.complaint}", style="red", soft_wrap=True)
+        if any(outcome.complaint for outcome in outcomes):
+            failed.append(name)
+    if failed:
+        raise click.ClickException(f"Did not hold: {', '.join(failed)}.")
+    console.print(f"Held: {', '.join(names)}.", style="bold green")
+
+
+def _tabulate(outcomes: list[runner.Outcome]) -> Table:
+    table = Table("nodes run", "traffic", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
+    for heading in ("transfers", "hashes ok", "resets", "tunnelled"):
+        table.add_column(heading, justify="right")
+    table.add_column("verdict")
+    for outcome in outcomes:
+        tally, wire = outcome.tally, outcome.wire
+        expected, style = ("held", "green") if outcome.datapath else ("broke", "")
+        table.add_row(
+            outcome.datapath or "stock",
+            tally.what,
+            *(f"{n:,}" for n in (tally.transfers, tally.intact, wire.resets, wire.tunnelled)),
+            "FAILED" if outcome.complaint else expected,
+            style="red" if outcome.complaint else style,
+        )
+    return table
+
+
+@main.command()
+@_name_option
+@click.option("--stock", is_flag=True, help="Do not start anycastd.")
+@_setup_options
+def up(name: str, stock: bool, setup: runner.Setup) -> None:
+    """Build a lab whose router sprays, and keep it to explore."""
+    with Lab(setup.layout, name) as lab:
+        runner.equip(lab, dataclasses.replace(setup, datapath=None) if stock else setup)
+        path, _ = servers.publish(lab, 16 * traffic.MIB, "big")
+        lab.spray()
+        lab.keep()
+    option = "" if name == "default" else f" --name {name}"
+    node = lab.nodes[0].name
+    hint = f"run --config {lab.directory}/cluster.toml --node {node}" if stock else "status"
+    click.echo(
+        f"The lab is up: client, router, {', '.join(host.name for host in lab.nodes)}.\n"
+        f"The router sprays {VIP[4]} and {VIP[6]} over the nodes.\n"
+        f"Files and logs are in {lab.directory}. Try:\n\n"
+        f"  anycast-lab exec{option} client -- curl -o /dev/null {traffic.url(4, path)}\n"
+        f"  anycast-lab exec{option} {node} -- anycastd {hint}\n"
+        f"  anycast-lab route{option} {node}\n"
+        f"  anycast-lab down{option}"
+    )
+
+
+@main.command("exec")
+@_name_option
+@click.argument("host")
+@click.argument("command", nargs=-1, required=True)
+def execute(name: str, host: str, command: tuple[str, ...]) -> None:
+    """Run COMMAND on a HOST of a lab that is up. Put -- before COMMAND."""
+    target = Lab.find(name).host(host)
+    # No proxy is within a lab's reach.
+    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    environment["PATH"] = f"{sysconfig.get_path('scripts')}:{os.environ.get('PATH', os.defpath)}"
+    environment["ANYCASTD_RUN_DIR"] = str(product.run_dir(target))
+    signal.signal(
+        signal.SIGPIPE, signal.SIG_DFL
+    )  # Python ignores it, and COMMAND would inherit that
+    os.execve(tool("ip"), ["ip", "netns", "exec", target.namespace, *command], environment)
+
+
+@main.command()
+@_name_option
+@click.argument("nodes", metavar="[NODE]...", nargs=-1)
+@click.option(
+    "--lose", type=click.FloatRange(0, 100), default=0, help="Percent of packets to drop."
+)
+def route(name: str, nodes: tuple[str, ...], lose: float) -> None:
+    """Route the VIPs of a lab that is up to one NODE, or spray them over several or all."""
+    lab = Lab.find(name)
+    lab.spray([lab.host(node) for node in nodes])
+    lab.lose(lose / 100)
+
+
+@main.command()
+@_name_option
+def down(name: str) -> None:
+    """Remove a lab that is up, with its processes."""
+    space = workspace.Workspace(name)
+    if not space.directory.exists():
+        raise LabError(f"No lab named {name} is up.")
+    if not space.take():
+        raise LabError(f"Another process is using the lab {name}: let it finish, or stop it.")
+    space.remove()
+
+
+@main.command()
+def clean() -> None:
+    """Remove what crashed labs have left. Labs that are running or up stay."""
+    workspace.require_root()
+    removed = workspace.remove_abandoned()
+    click.echo(f"Removed {', '.join(removed)}." if removed else "There was nothing to remove.")

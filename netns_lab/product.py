@@ -1,0 +1,94 @@
+"""anycastd on the lab's nodes, driven by its command line as an operator would."""
+
+import json
+import signal
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from netns_lab.host import Host, LabError, run, wait_until
+from netns_lab.servers import GREETER_PORT, HTTP_PORT
+from netns_lab.topology import FAMILIES, VIP, Lab
+
+# -P: a directory named anycastd where the user happens to stand must not hide the installed one.
+ANYCASTD = (sys.executable, "-P", "-m", "anycastd")
+
+
+def run_dir(node: Host) -> Path:
+    return node.directory / "run"
+
+
+class Cluster:
+    """A cluster file for the lab's nodes, in which the first has slot 0, and their daemons."""
+
+    def __init__(
+        self,
+        lab: Lab,
+        *,
+        tunnel_family: int = 4,
+        slots: int | None = None,
+        ports: Sequence[int | str] = (HTTP_PORT, GREETER_PORT),
+    ) -> None:
+        self._lab = lab
+        self._daemons: dict[Host, subprocess.Popen[bytes]] = {}
+        self.file = lab.directory / "cluster.toml"
+        self.slots = slots or max(16, 1 << (len(lab.nodes) - 1).bit_length())
+        tables = [f'[cluster]\nkey_file = "cluster.key"\nslots = {self.slots}\n']
+        for family in FAMILIES:
+            tables.append(f'[[service]]\naddress = "{VIP[family]}"\nports = {json.dumps(ports)}\n')
+        for slot, node in enumerate(lab.nodes):
+            address = lab.address(node, tunnel_family)
+            tables.append(f'[[node]]\nname = "{node.name}"\nslot = {slot}\naddress = "{address}"\n')
+        self.file.write_text("\n".join(tables))
+        if not (key := lab.directory / "cluster.key").exists():
+            run(*ANYCASTD, "keygen", key)
+
+    def start(self, datapath: str = "auto", nodes: Sequence[Host] | None = None) -> None:
+        """Returns when each is ready."""
+        for node in nodes or self._lab.nodes:
+            with (node.directory / "anycastd.log").open("w") as log:
+                self._daemons[node] = node.spawn(
+                    *ANYCASTD,
+                    *("run", "--config", self.file, "--node", node.name),
+                    *("--datapath", datapath, "--run-dir", run_dir(node)),
+                    stdout=log,
+                    stderr=log,
+                )
+        for node in nodes or self._lab.nodes:
+            self._await_ready(node)
+
+    def stop(self, node: Host, how: signal.Signals = signal.SIGTERM) -> int:
+        """Ends the daemon, which leaves its hooks on. Returns its exit status."""
+        self._daemons[node].send_signal(how)
+        return self._daemons[node].wait(30)
+
+    def teardown(self, node: Host) -> None:
+        node.run(*ANYCASTD, "teardown", "--run-dir", run_dir(node))
+
+    def status(self, node: Host) -> dict[str, Any]:
+        report: dict[str, Any] = json.loads(
+            run(*ANYCASTD, "status", "--json", "--run-dir", run_dir(node))
+        )
+        return report
+
+    def counters(self, *nodes: Host) -> Counter[str]:
+        """Summed over these nodes, or over all."""
+        total: Counter[str] = Counter()
+        for node in nodes or self._lab.nodes:
+            total += Counter(self.status(node)["counters"])
+        return total
+
+    def log(self, node: Host) -> str:
+        return (node.directory / "anycastd.log").read_text()
+
+    def _await_ready(self, node: Host) -> None:
+        def is_ready() -> bool:
+            if self._daemons[node].poll() is not None:
+                reason = self.log(node).strip().removeprefix("Error: ")
+                raise LabError(f"anycastd did not start on {node.name}. {reason}")
+            return " is ready" in self.log(node)
+
+        wait_until(is_ready, f"anycastd on {node.name}", timeout=120)

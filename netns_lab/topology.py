@@ -1,0 +1,269 @@
+"""The lab's network, and the faults that its router can play.
+
+                             10.0.1.0/24   +-------+
+                           +---------------| paris |
++--------+ 192.0.2.0/24 +--------+         +-------+    Every node has the VIPs on lo.
+| client |--------------| router |---------| tokyo |    Each link has IPv6 too.
++--------+              +--------+         +-------+    Nodes reach each other through
+                           +---------------| lagos |    the router.
+                             10.0.3.0/24   +-------+
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from types import TracebackType
+from typing import NamedTuple, Self
+
+from netns_lab.host import Host, LabError, tool, wait_until
+from netns_lab.workspace import Workspace
+
+FAMILIES = (4, 6)
+VIP = {4: "198.51.100.25", 6: "2001:db8:a::25"}
+UPLINK = "eth0"  # on the client and the nodes; the router's links are named after them
+
+_MAX_NODES = 200
+_NODE_NAMES = ("paris", "tokyo", "lagos")
+_PREFIX_LENGTH = {4: 24, 6: 64}
+_TO_VIP = (f"ip daddr {VIP[4]}", f"ip6 daddr {VIP[6]}")
+
+_ROUTER_RULES = """
+table inet lab {
+    counter client_resets {}
+    counter server_resets {}
+    counter tunnelled {}
+    set cut { type ifname; }
+    chain watch {
+        type filter hook prerouting priority raw;
+        iifname @cut drop
+        iifname "client" tcp flags & rst == rst counter name client_resets
+        iifname != "client" tcp flags & rst == rst counter name server_resets
+        meta l4proto gre counter name tunnelled
+    }
+    chain steer { type filter hook prerouting priority mangle; }
+    chain lose { type filter hook forward priority filter; }
+    chain leave { type filter hook postrouting priority filter; oifname @cut drop; }
+}
+"""
+
+
+@dataclass(frozen=True)
+class Layout:
+    nodes: int = 3
+    offloads: bool = True  # off: every packet is whole and checksummed, as on a wire
+    mtu: int = 1500
+
+
+class Wire(NamedTuple):
+    """Packets that have reached the router. A super-packet counts once."""
+
+    client_resets: int
+    server_resets: int
+    tunnelled: int
+
+    @property
+    def resets(self) -> int:
+        return self.client_resets + self.server_resets
+
+    def since(self, earlier: "Wire") -> "Wire":
+        return Wire(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+
+class Lab:
+    """Built on entering the `with` block, and removed on leaving it unless it is kept."""
+
+    def __init__(self, layout: Layout | None = None, name: str | None = None) -> None:
+        self.layout = layout or Layout()
+        if not 1 <= self.layout.nodes <= _MAX_NODES:
+            raise LabError(f"A lab has from 1 to {_MAX_NODES} nodes, not {self.layout.nodes}.")
+        self._workspace = Workspace.fresh() if name is None else Workspace(name)
+        self.name = self._workspace.name
+        self.directory = self._workspace.directory
+        self.client = self._workspace.host("client")
+        self.router = self._workspace.host("router")
+        self.nodes = [
+            self._workspace.host(_NODE_NAMES[i] if i < len(_NODE_NAMES) else f"node{i + 1}")
+            for i in range(self.layout.nodes)
+        ]
+        self._hosts = {host.name: host for host in (self.client, self.router, *self.nodes)}
+
+    @classmethod
+    def find(cls, name: str) -> Self:
+        """A lab that was kept."""
+        workspace = Workspace(name)
+        if not workspace.is_kept:
+            raise LabError(f"No lab named {name} is up: start one with `anycast-lab up`.")
+        return cls(Layout(**json.loads((workspace.directory / "layout.json").read_text())), name)
+
+    def __enter__(self) -> Self:
+        for name in ("ip", "nft", "nsenter", *(() if self.layout.offloads else ("ethtool",))):
+            tool(name)
+        try:
+            self._workspace.create()
+            self._build()
+        except BaseException:
+            self._remove()
+            raise
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error or not self._workspace.is_kept:
+            self._remove()
+
+    def keep(self) -> None:
+        """Lets the lab outlive the `with` block and this process."""
+        (self.directory / "layout.json").write_text(json.dumps(asdict(self.layout)))
+        self._workspace.keep()
+
+    def host(self, name: str) -> Host:
+        if name not in self._hosts:
+            raise LabError(f"The lab has no host {name!r}: name one of {', '.join(self._hosts)}.")
+        return self._hosts[name]
+
+    def address(self, host: Host, family: int) -> str:
+        """The unicast address of the client or a node."""
+        return f"{self._network(host, family)}2"
+
+    def pin(self, node: Host) -> None:
+        """Routes all packets for the VIPs to one node. Called again, it moves the route."""
+        self._steer(f"meta mark set {self._number(node)}")
+
+    def spray(self, nodes: list[Host] | None = None) -> None:
+        """Routes each packet for the VIPs to one of these nodes, or of all, at random."""
+        self._steer(self._at_random(nodes or self.nodes))
+
+    def pin_syns(self, owner: Host) -> None:
+        """Routes SYNs to one node, and sprays all other packets over the rest."""
+        others = [node for node in self.nodes if node is not owner]
+        self._steer(
+            self._at_random(others), f"tcp flags & syn == syn meta mark set {self._number(owner)}"
+        )
+
+    def cut(self, host: Host) -> None:
+        """Silently drops all that crosses a host's link."""
+        self.router.nft(f'add element inet lab cut {{ "{host.name}" }}')
+
+    def mend(self, host: Host) -> None:
+        element = f'element inet lab cut {{ "{host.name}" }}'
+        self.router.nft(f"add {element}\ndelete {element}")
+
+    def lose(self, share: float) -> None:
+        """Drops this share of packets each time they cross the router; tunnelled ones do twice."""
+        if not 0 <= share <= 1:
+            raise LabError(f"A share of packets is between 0 and 1, not {share}.")
+        self._replace_chain("lose", [f"numgen random mod 1000000 < {round(share * 1e6)} drop"])
+
+    def wire(self) -> Wire:
+        listing = json.loads(self.router.run("nft", "--json", "list counters table inet lab"))
+        counters = (item["counter"] for item in listing["nftables"] if "counter" in item)
+        return Wire(**{counter["name"]: counter["packets"] for counter in counters})
+
+    def _number(self, node: Host) -> int:
+        if node not in self.nodes:
+            raise LabError(f"{node.name} is not one of the lab's nodes.")
+        return self.nodes.index(node) + 1
+
+    def _network(self, host: Host, family: int) -> str:
+        if host is self.client:
+            return "192.0.2." if family == 4 else "2001:db8:c::"
+        number = self._number(host)
+        return f"10.0.{number}." if family == 4 else f"2001:db8:{number}::"
+
+    def _at_random(self, nodes: list[Host]) -> str:
+        marks = ", ".join(f"{i}: {self._number(node)}" for i, node in enumerate(nodes))
+        return f"meta mark set numgen random mod {len(nodes)} map {{ {marks} }}"
+
+    def _steer(self, *statements: str) -> None:
+        self._replace_chain("steer", [f"{vip} {each}" for each in statements for vip in _TO_VIP])
+
+    def _replace_chain(self, chain: str, rules: list[str]) -> None:
+        additions = (f"add rule inet lab {chain} {rule}" for rule in rules)
+        self.router.nft("\n".join([f"flush chain inet lab {chain}", *additions]))
+
+    def _build(self) -> None:
+        for host in self._hosts.values():
+            self._workspace.add_host(host)
+            # A new namespace copies IPv4's settings from the machine's own.
+            forwards = int(host is self.router)
+            host.sysctl(
+                {
+                    "net.ipv4.ip_forward": forwards,
+                    "net.ipv6.conf.all.forwarding": forwards,
+                    "net.ipv4.conf.all.rp_filter": 0,
+                    "net.ipv4.conf.default.rp_filter": 0,
+                    "net.ipv6.conf.default.accept_dad": 0,
+                }
+            )
+        # Ports for many connections; a buffer too small to hide a whole download from the router.
+        self.client.sysctl(
+            {
+                "net.ipv4.ip_local_port_range": "1024 65535",
+                "net.ipv4.tcp_rmem": "4096 131072 1048576",
+            }
+        )
+        for host in (self.client, *self.nodes):
+            self._connect(host)
+        for node in self.nodes:
+            self._offer_vips(node)
+        self.router.nft(_ROUTER_RULES)
+        self.pin(self.nodes[0])
+        for host in self._hosts.values():
+            _await_links(host)
+
+    def _connect(self, host: Host) -> None:
+        mtu = f"mtu {self.layout.mtu}"
+        near = [
+            f"link add {host.name} {mtu} type veth peer {UPLINK} {mtu} netns {host.namespace}",
+            f"link set {host.name} up",
+        ]
+        far = ["link set lo up", f"link set {UPLINK} up"]
+        for family in FAMILIES:
+            network, length = self._network(host, family), _PREFIX_LENGTH[family]
+            near.append(f"address add {network}1/{length} dev {host.name}")
+            far.append(f"address add {network}2/{length} dev {UPLINK}")
+            far.append(f"route add default via {network}1")
+        self.router.ip(*near)
+        host.ip(*far)
+        if not self.layout.offloads:
+            features = ("tso", "off", "gso", "off", "gro", "off", "tx", "off", "rx", "off")
+            self.router.run("ethtool", "--offload", host.name, *features)
+            host.run("ethtool", "--offload", UPLINK, *features)
+
+    def _offer_vips(self, node: Host) -> None:
+        number = self._number(node)
+        node.ip(*(f"address add {VIP[family]} dev lo" for family in FAMILIES))
+        # Past the tables that the kernel reserves.
+        table = f"table {1000 + number}"
+        for family in FAMILIES:
+            self.router.run(
+                *("ip", f"-{family}", "-batch", "-"),
+                stdin=f"route add {VIP[family]} via {self.address(node, family)} {table}\n"
+                f"rule add fwmark {number} {table}",
+            )
+
+    def _remove(self) -> None:
+        if self._workspace.is_ours:
+            try:
+                for host in self._hosts.values():
+                    host.kill_children()
+            finally:
+                self._workspace.remove()
+
+
+def _await_links(host: Host) -> None:
+    """Until a link has its link-local address, it cannot ask for an IPv6 neighbour."""
+
+    def are_ready() -> bool:
+        return all(
+            link["operstate"] == "UP"
+            and any(a["scope"] == "link" for a in link["addr_info"])
+            and not any(a.get("tentative") for a in link["addr_info"])
+            for link in json.loads(host.run("ip", "-json", "address", "show"))
+            if link["ifname"] != "lo"
+        )
+
+    wait_until(are_ready, f"the links of {host.name} to come up")

@@ -1,0 +1,43 @@
+"""Compiles the eBPF programs into the wheel, so that a node needs no compiler."""
+
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+SOURCE = "kernel/bpf/hooks.bpf.c"
+OBJECT = "anycastd/datapath/hooks.bpf.o"
+FLAGS = [
+    *("-target", "bpfel", "-mcpu=v3", "-O2", "-g", "-fno-strict-aliasing"),
+    *("-Wall", "-Wextra", "-Werror"),
+    "-fdebug-compilation-dir=.",
+    # For asm/types.h, which Debian keeps by architecture.
+    *("-idirafter", f"/usr/include/{platform.machine()}-linux-gnu"),
+]
+
+
+def compile_hooks(root: Path) -> None:
+    clang = shutil.which("clang")
+    if clang is None or not Path("/usr/include/bpf/bpf_helpers.h").exists():
+        sys.exit(
+            "Building anycast-tcp needs clang and libbpf's headers: "
+            "install them (apt install clang libbpf-dev) and try again."
+        )
+    subprocess.run([clang, *FLAGS, "-c", SOURCE, "-o", OBJECT], cwd=root, check=True)
+
+
+class CompileHooks(BuildHookInterface):  # type: ignore[type-arg]
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        compile_hooks(Path(self.root))
+        if version != "editable":
+            build_data["artifacts"].append(OBJECT)
+            # The GPL wants the source to travel with the object.
+            build_data["force_include"][f"{self.root}/kernel"] = "anycastd/kernel"
+
+
+if __name__ == "__main__":
+    compile_hooks(Path(__file__).parent.parent)
