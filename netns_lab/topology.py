@@ -198,10 +198,11 @@ class Lab:
                     "net.ipv6.conf.default.accept_dad": 0,
                 }
             )
-        # Ports for many connections; a buffer too small to hide a whole download from the router.
+        # Room for many connections; a buffer too small to hide a whole download from the router.
         self.client.sysctl(
             {
                 "net.ipv4.ip_local_port_range": "1024 65535",
+                "net.ipv4.tcp_max_tw_buckets": 131072,
                 "net.ipv4.tcp_rmem": "4096 131072 1048576",
             }
         )

@@ -13,7 +13,7 @@ KERNEL = (
     "queued",
     "dropped_tunnelled_stray",
     "dropped_unowned",
-    "dropped_after_close",
+    "dropped_needless_reset",
     "dropped_truncated",
     "dropped_malformed",
     "dropped_tunnel_stranger",

@@ -12,6 +12,7 @@ from anycastd.datapath.network import Network
 
 _BUFFER_BYTES = 4 << 20
 _SO_SNDBUFFORCE = 32
+_IPV6_FREEBIND = 78
 
 _DROPPED_BY_LINE = {Line.CAME_THROUGH_TUNNEL: "dropped_tunnelled_stray"}
 _DROPPED_BY_ERROR = {
@@ -35,7 +36,8 @@ class Forwarder:
         self._socket = socket.socket(family, socket.SOCK_RAW, socket.IPPROTO_RAW)
         self._socket.setblocking(False)
         self._socket.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, _BUFFER_BYTES)
-        self._socket.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)  # even while tentative
+        if family == socket.AF_INET6:  # at boot, the address may still be tentative
+            self._socket.setsockopt(socket.IPPROTO_IPV6, _IPV6_FREEBIND, 1)
         self._socket.bind((str(role.node.local_address), 0))
 
     def follow(self, network: Network) -> None:

@@ -8,6 +8,7 @@
 
 #define MAX_CLOSED 65536
 #define JUST_CLOSED_NS (3 * NS_PER_S)
+#define SERVER_HAS_CLOSED (1 << BPF_TCP_FIN_WAIT1 | 1 << BPF_TCP_FIN_WAIT2 | 1 << BPF_TCP_TIME_WAIT)
 
 /* The ACK numbers that a socket could receive, both ends included. */
 struct ack_window {
@@ -28,9 +29,21 @@ struct {
 	__type(value, struct closed);
 } just_closed SEC(".maps");
 
+static __always_inline bool holds(struct ack_window window, __u32 number)
+{
+	return number - window.oldest <= window.newest - window.oldest;
+}
+
 static __always_inline bool fits(const struct segment *seg, struct ack_window window)
 {
-	return !has_ack_number(seg) || seg->ack - window.oldest <= window.newest - window.oldest;
+	return !has_ack_number(seg) || holds(window, seg->ack);
+}
+
+static __always_inline struct closed *find_closed(const struct flow *flow)
+{
+	struct closed *closed = bpf_map_lookup_elem(&just_closed, flow);
+
+	return closed && !is_older(closed->when, JUST_CLOSED_NS) ? closed : NULL;
 }
 
 /*
@@ -92,25 +105,30 @@ static __noinline int meet_connection(const struct segment *seg, struct bpf_sock
 	/* The segments that can end a socket: a reset, the last ACK, and data that nobody reads. */
 	if (seg->flags & TCP_RST)
 		remember_closed(&seg->flow, window.oldest, window.newest, false);
-	else if (state == BPF_TCP_LAST_ACK)
-		remember_closed(&seg->flow, window.oldest, window.newest, seg->ack == window.newest);
-	else if (state != BPF_TCP_ESTABLISHED && payload_length(seg))
+	else if (state == BPF_TCP_LAST_ACK && seg->ack == window.newest)
+		remember_closed(&seg->flow, window.oldest, window.newest, true);
+	else if (1 << state & SERVER_HAS_CLOSED && payload_length(seg))
 		remember_closed(&seg->flow, window.oldest, window.newest, false);
 	return deliver(DELIVERED_LOCAL);
 }
 
 static __noinline int meet_closed(const struct segment *seg)
 {
-	struct closed *closed = bpf_map_lookup_elem(&just_closed, &seg->flow);
+	struct closed *closed = find_closed(&seg->flow);
 
-	if (!closed || !fits(seg, closed->window) ||
-	    (__s64)(bpf_ktime_get_ns() - closed->when) > (__s64)JUST_CLOSED_NS)
-		return GO_ON;
-	/*
-	 * After an orderly close the client waits for nothing, and this segment was overtaken by the
-	 * last ACK, perhaps on its way through the tunnel. The stack would answer it with a reset.
-	 */
-	return closed->orderly ? drop(DROPPED_AFTER_CLOSE) : deliver(DELIVERED_JUST_CLOSED);
+	return closed && fits(seg, closed->window) ? deliver(DELIVERED_JUST_CLOSED) : GO_ON;
+}
+
+/*
+ * Whether a reset answers a segment that the last ACK of an orderly close has overtaken, as is
+ * common when some go through the tunnel. The client waits for nothing, and needs no reset.
+ */
+static __always_inline bool answers_straggler(const struct segment *reset)
+{
+	struct closed *closed = find_closed(&reset->flow);
+
+	return closed && closed->orderly && !(reset->flags & TCP_ACK) &&
+	       holds(closed->window, reset->seq);
 }
 
 static __always_inline int meet_socket(struct __sk_buff *skb, const struct segment *seg,

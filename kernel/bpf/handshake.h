@@ -250,13 +250,13 @@ static __always_inline int start_swap(struct __sk_buff *skb, const struct segmen
 
 	if (!arrivals)
 		return drop(DROPPED_KERNEL_ERROR);
-	if (before && now - before < SWAP_BUSY_NS)
+	if (before && !is_older(before, SWAP_BUSY_NS))
 		return try_later(skb, seg, DROPPED_HANDSHAKE_EARLY);
 	if (is_deferred(seg, request, listener))
 		return drop(DROPPED_DEFERRED_ACCEPT);
 	if (room <= 0)
 		return drop(DROPPED_ACCEPT_QUEUE_FULL);
-	if ((__s64)(now - arrivals->last) > (__s64)SWAP_BUSY_NS)
+	if (is_older(arrivals->last, SWAP_BUSY_NS))
 		arrivals->count = 0;
 	if (arrivals->count >= room)
 		return try_later(skb, seg, DROPPED_ACCEPT_QUEUE_FULL);
@@ -308,7 +308,7 @@ static __noinline int resume_swap(struct __sk_buff *skb, const struct segment *s
 		return GO_ON;
 	handshake = bpf_map_lookup_elem(&handshakes, &seg->flow);
 	if (!handshake || seg->ack != handshake->isn + 1 || !handshake->swapped ||
-	    (__s64)(bpf_ktime_get_ns() - handshake->swapped) > (__s64)SWAP_VALID_NS)
+	    is_older(handshake->swapped, SWAP_VALID_NS))
 		return GO_ON;
 	note_arrival(skb, handshake);
 	if (seg->flags & TCP_RST) {

@@ -103,6 +103,8 @@ int anycastd_out(struct __sk_buff *skb)
 	if (seg.flags & TCP_RST) {
 		if (answers_our_syn(&seg))
 			return HOOK_DROP;
+		if (answers_straggler(&seg))
+			return drop(DROPPED_NEEDLESS_RESET);
 		note_abort(skb, &seg);
 		return HOOK_NEXT;
 	}

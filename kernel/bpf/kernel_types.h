@@ -183,6 +183,12 @@ extern void bpf_ct_release(struct nf_conn *entry) __ksym __weak;
 
 #define kernel_cast(type, pointer) ((type *)bpf_rdonly_cast(pointer, bpf_core_type_id_kernel(type)))
 
+/* Signed, because another CPU may have written a time that is later than our reading. */
+static __always_inline bool is_older(__u64 when, __s64 age_ns)
+{
+	return (__s64)(bpf_ktime_get_ns() - when) > age_ns;
+}
+
 static __always_inline struct sk_buff *kernel_skb(struct __sk_buff *skb)
 {
 	return bpf_cast_to_kern_ctx(skb);

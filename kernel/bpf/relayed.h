@@ -51,6 +51,6 @@ static __noinline void note_not_relayed(const struct flow *flow)
 	struct flow key = service_end(flow);
 	__u64 *seen = bpf_map_lookup_elem(&relayed, &key);
 
-	if (seen && (__s64)(bpf_ktime_get_ns() - *seen) > (__s64)RELAYED_QUIET_NS)
+	if (seen && is_older(*seen, RELAYED_QUIET_NS))
 		bpf_map_delete_elem(&relayed, &key);
 }

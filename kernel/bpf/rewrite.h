@@ -70,8 +70,12 @@ static __always_inline long cut_at(struct __sk_buff *skb, const struct segment *
 	__be16 old, new;
 	__u32 at;
 
-	if (bpf_skb_change_tail(skb, end, 0))
-		return -1;
+	/*
+	 * The stack trims a packet to its IP length, which has to do: this helper refuses one that has
+	 * come out of a tunnel. Where it works, it also stops this from being a super-packet.
+	 */
+	if (skb->gso_size)
+		bpf_skb_change_tail(skb, end, 0);
 	if (seg->flow.family == IPV6) {
 		at = seg->l3 + offsetof(struct ipv6_header, payload_length);
 		new = bpf_htons(end - seg->l3 - sizeof(struct ipv6_header));
