@@ -34,13 +34,19 @@ def require_tools(versions: Collection[int]) -> None:
 
 
 def add_rules(versions: Collection[int], ledger: Ledger) -> None:
-    for version in versions:
-        if _uses_nftables(version):
-            _note_missing_containers(version, ledger)
-        if version not in ledger.queue_rules:
-            ledger.queue_rules.append(version)
-        if _iptables(version, "--check").returncode:
-            _change(version, "--insert")
+    """Adds all or none."""
+    before = list(ledger.queue_rules)
+    try:
+        for version in sorted(versions):
+            if _uses_nftables(version):
+                _note_missing_containers(version, ledger)
+            if version not in ledger.queue_rules:
+                ledger.queue_rules.append(version)
+            if _iptables(version, "--check").returncode:
+                _change(version, "--insert")
+    except Unsupported:
+        remove_rules(ledger, keep=before)
+        raise
 
 
 def remove_rules(ledger: Ledger, *, keep: Collection[int] = ()) -> None:

@@ -8,19 +8,23 @@
 #pragma once
 
 #include "cluster.h"
+#include "laps.h"
+#include "rewrite.h"
 
 #define CT_SEEN_REPLY (1 << 1)
 #define CT_ASSURED (1 << 2)
-#define CT_CONFIRMED (1 << 3)
 #define CT_SOURCE_NAT (1 << 4)
 #define CT_DESTINATION_NAT (1 << 5)
 #define CT_SEQUENCE_ADJUSTED (1 << 6)
 #define CT_HELPER (1 << 13)
 #define CT_TRANSLATED (CT_SOURCE_NAT | CT_DESTINATION_NAT | CT_SEQUENCE_ADJUSTED)
 
+#define CT_TCP_SYN_RECEIVED 2
 #define CT_TCP_CLOSE 8
 #define CT_INFO_BITS 7UL
 #define CT_FIRST_TIMEOUT_MS 60000 /* until the final ACK sets the real one */
+
+#define DECOY_DISTANCE (1 << 20)
 
 #define CT_OPTIONS { .netns_id = BPF_F_CURRENT_NETNS, .l4proto = PROTOCOL_TCP }
 
@@ -50,7 +54,7 @@ static __always_inline bool conntrack_allows_homing(struct __sk_buff *skb)
 		return true;
 	if (!settings.has_conntrack || !kernel_net(skb)->ct.nf_ct_proto.tcp.tcp_be_liberal)
 		return false;
-	/* reopen_tracking() can carry over neither a helper nor a zone. */
+	/* track_afresh() can carry over neither a helper nor a zone. */
 	if (BPF_CORE_READ(entry, status) & CT_HELPER)
 		return false;
 	return !bpf_core_field_exists(entry->zone) || !BPF_CORE_READ(entry, zone.id);
@@ -89,7 +93,7 @@ static __always_inline void track(struct __sk_buff *skb, const struct flow *flow
 	if (!fresh)
 		return;
 	bpf_ct_set_timeout(fresh, CT_FIRST_TIMEOUT_MS);
-	bpf_ct_set_status(fresh, CT_CONFIRMED | CT_SEEN_REPLY | CT_ASSURED);
+	bpf_ct_set_status(fresh, CT_SEEN_REPLY | CT_ASSURED);
 	entry = bpf_ct_insert_entry(fresh);
 	if (!entry)
 		return;
@@ -99,30 +103,59 @@ static __always_inline void track(struct __sk_buff *skb, const struct flow *flow
 }
 
 /*
- * The reset that retires a request socket also closes its conntrack entry, which would then expire
- * after ten idle seconds; a firewall that admits only SYNs as new would cut the connection there.
- * So replace the entry. This admits nothing new: the firewall accepted the SYN that made the old.
+ * Replaces the entry of a homed handshake, and returns whether there was one to replace.
+ *
+ * The old one would expire early: ten idle seconds after the reset that retires a request socket,
+ * or five minutes after a cookie. A firewall that admits only SYNs as new would cut the connection
+ * there. This admits nothing new, since the firewall accepted the SYN that made the old entry.
  */
-__noinline int reopen_tracking(struct __sk_buff *skb, const struct flow *flow)
+__noinline int track_afresh(struct __sk_buff *skb, const struct flow *flow)
 {
 	struct nf_conn *entry;
-	bool closed;
+	bool spoilt;
 	__u32 mark;
+	__u8 state;
 
 	if (!settings.has_conntrack || !flow || !(entry = find_tracked(skb, flow)))
-		return 0;
-	closed = BPF_CORE_READ(entry, proto.tcp.state) == CT_TCP_CLOSE;
+		return false;
+	state = BPF_CORE_READ(entry, proto.tcp.state);
+	spoilt = state == CT_TCP_CLOSE || state == CT_TCP_SYN_RECEIVED;
 	mark = bpf_core_field_exists(entry->mark) ? entry->mark : 0;
-	if (closed)
+	if (spoilt)
 		bpf_ct_change_timeout(entry, 0);
 	bpf_ct_release(entry);
-	if (!closed)
-		return 0;
+	if (!spoilt)
+		return false;
 	/* Looking an expired entry up is what removes it. */
 	entry = find_tracked(skb, flow);
-	if (entry)
+	if (entry) {
 		bpf_ct_release(entry);
-	else
-		track(skb, flow, mark);
-	return 0;
+		return false;
+	}
+	track(skb, flow, mark);
+	return true;
+}
+
+/*
+ * Call it before making a socket from a segment. On GO_ON, do so; otherwise the segment comes round
+ * again.
+ *
+ * A fresh entry cannot learn the window scales. It would lose step in the first large transfer, with
+ * data unacknowledged, and keep the five minutes' timeout of such a connection for good. So its
+ * first packet is a decoy that puts it out of step at once, with nothing unacknowledged.
+ */
+__noinline int settle_conntrack(struct __sk_buff *skb, const struct segment *seg)
+{
+	struct segment decoy;
+
+	if (!seg || !track_afresh(skb, &seg->flow) ||
+	    send_round(skb, seg, lap_of(skb) & LAP_OF_SWAP))
+		return GO_ON;
+	decoy = *seg;
+	decoy.window |= 1; /* a shut window has a short timeout too */
+	/* TCP ignores a broadcast. */
+	if (make_bare(skb, &decoy, TCP_ACK, seg->seq - DECOY_DISTANCE) ||
+	    bpf_skb_change_type(skb, PACKET_BROADCAST))
+		return HOOK_DROP;
+	return HOOK_NEXT;
 }

@@ -12,9 +12,7 @@
  */
 #pragma once
 
-#include "cluster.h"
-#include "counters.h"
-#include "rewrite.h"
+#include "conntrack.h"
 #include "sockets.h"
 #include "syn_note.h"
 
@@ -44,6 +42,27 @@ static __always_inline __u64 *cookies_valid_until(void)
 	return bpf_map_lookup_elem(&cookies_until, &zero);
 }
 
+static __always_inline __u64 current_epoch(void)
+{
+	return bpf_ktime_get_ns() >> EPOCH_SHIFT;
+}
+
+/* For every cookie that leaves, homed or not. Ours and the kernel's last about as long. */
+static __always_inline void note_cookie(void)
+{
+	__u64 *until = cookies_valid_until(), next = current_epoch() + 1;
+
+	if (until && *until != next)
+		*until = next;
+}
+
+static __always_inline bool cookies_outstanding(void)
+{
+	__u64 *until = cookies_valid_until();
+
+	return until && *until && current_epoch() <= *until;
+}
+
 static __always_inline __u16 cookie_mss(__u32 family, __u32 index)
 {
 	if (index == 0)
@@ -64,13 +83,8 @@ static __noinline int issue_cookie(struct __sk_buff *skb, const struct segment *
 				   const struct options *ours, __u32 mss, __u32 client_scale)
 {
 	__u64 now = bpf_ktime_get_ns(), epoch = now >> EPOCH_SHIFT;
-	__u64 *until = cookies_valid_until();
 	__u32 options = COOKIE_NO_TIMESTAMPS, index = 0;
 
-	if (!until)
-		return -1;
-	if (*until != epoch + 1)
-		*until = epoch + 1;
 	for (__u32 i = 1; i < MSS_CHOICES; i++)
 		index += cookie_mss(synack->flow.family, i) <= mss;
 	if (ours->tsval_at) {
@@ -113,26 +127,32 @@ static __noinline __u32 read_cookie_options(struct __sk_buff *skb, const struct 
 	return options;
 }
 
-static __noinline int accept_our_cookie(struct __sk_buff *skb, const struct segment *seg,
-					struct bpf_sock *listener)
+static __always_inline bool may_echo_cookie(const struct segment *seg)
 {
-	__u64 *until = cookies_valid_until();
+	return (seg->flags & (TCP_ACK | TCP_RST)) == TCP_ACK && cookies_outstanding();
+}
+
+static __noinline int accept_cookie(struct __sk_buff *skb, const struct segment *seg,
+				    struct bpf_sock *listener)
+{
 	struct bpf_tcp_req_attrs attrs = {};
 	__u32 cookie = seg->ack - 1, options;
 	bool early = false;
 	__u64 epoch;
 
-	if (fold(cookie) != cookie || !until || !*until)
+	if (!may_echo_cookie(seg) || fold(cookie) != cookie)
 		return GO_ON;
-	epoch = bpf_ktime_get_ns() >> EPOCH_SHIFT;
-	if (epoch > *until)
-		return GO_ON;
+	epoch = current_epoch();
 	options = read_cookie_options(skb, seg, &attrs);
 	for (int age = 0; age < 2; age++) {
 		__u32 index = (cookie - cookie_base(seg, epoch - age, options, seg->seq)) &
 			      start_window_mask();
 
 		if (index < MSS_CHOICES && !seg->fragment) {
+			int verdict = settle_conntrack(skb, seg);
+
+			if (verdict != GO_ON)
+				return verdict;
 			attrs.mss = cookie_mss(seg->flow.family, index);
 			if (assign_new_socket(skb, listener, &attrs))
 				return drop(DROPPED_KERNEL_ERROR);
@@ -144,35 +164,27 @@ static __noinline int accept_our_cookie(struct __sk_buff *skb, const struct segm
 	return early ? drop(DROPPED_HANDSHAKE_EARLY) : GO_ON;
 }
 
-/* For the handshakes that we left unhomed. */
-static __noinline bool is_kernel_cookie(const struct segment *seg, struct bpf_sock *listener)
+/* For the handshakes that we left unhomed, whose listener may be one that we cannot find. */
+static __noinline bool echoes_kernel_cookie(const struct segment *seg)
 {
 	struct tcp_header tcp = {
 		.source = seg->flow.client_port,
 		.destination = seg->flow.service_port,
 		.seq = bpf_htonl(seg->seq),
 		.ack = bpf_htonl(seg->ack),
-		.flags = seg->flags,
 	};
-	union {
-		struct ipv6_header v6;
-		struct ipv4_header v4;
-	} ip = { .v6 = { .source = seg->flow.client, .destination = seg->flow.service } };
 
-	ip.v4.version_length = seg->flow.family << 4;
+	if (!may_echo_cookie(seg))
+		return false;
 	if (seg->flow.family == IPV4) {
-		ip.v4.source = seg->flow.client.words[0];
-		ip.v4.destination = seg->flow.service.words[0];
-	}
-	return !bpf_tcp_check_syncookie(listener, &ip, sizeof(ip), (void *)&tcp, sizeof(tcp));
-}
+		struct ipv4_header ip = { .source = seg->flow.client.words[0],
+					  .destination = seg->flow.service.words[0] };
 
-static __always_inline int accept_cookie(struct __sk_buff *skb, const struct segment *seg,
-					 struct bpf_sock *listener)
-{
-	if (!(seg->flags & TCP_ACK) || seg->flags & TCP_RST)
-		return GO_ON;
-	if (is_kernel_cookie(seg, listener))
-		return deliver(DELIVERED_LOCAL);
-	return accept_our_cookie(skb, seg, listener);
+		return !bpf_tcp_raw_check_syncookie_ipv4((void *)&ip, (void *)&tcp);
+	} else {
+		struct ipv6_header ip = { .source = seg->flow.client,
+					  .destination = seg->flow.service };
+
+		return !bpf_tcp_raw_check_syncookie_ipv6((void *)&ip, (void *)&tcp);
+	}
 }

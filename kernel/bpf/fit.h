@@ -160,7 +160,11 @@ __noinline int try_local(struct __sk_buff *skb, const struct segment *seg)
 	} else {
 		verdict = meet_closed(seg);
 	}
-	if (verdict == GO_ON && (is_relayed(&seg->flow) || arrives_translated(skb, &seg->flow)))
+	if (verdict != GO_ON)
+		return verdict;
+	if (echoes_kernel_cookie(seg))
+		return deliver(DELIVERED_LOCAL);
+	if (is_relayed(&seg->flow) || arrives_translated(skb, &seg->flow))
 		return deliver(DELIVERED_TRANSLATED);
-	return verdict;
+	return GO_ON;
 }

@@ -3,10 +3,10 @@
  * Finishing a homed handshake.
  *
  * The client has seen a folded ISN, but the request socket holds the kernel's own, and eBPF cannot
- * write it. So we swap the socket. A copy of the final ACK goes round again, to the back of this
- * CPU's input queue, and the original becomes a reset that retires the request socket. When the
- * copy arrives, a kfunc makes the connection from it, with the folded ISN and the options that the
- * request socket had. From then on the kernel itself holds the homed numbers.
+ * write it. So we swap the socket. A copy of the final ACK goes round again, and the original
+ * becomes a reset that retires the request socket. When the copy arrives, a kfunc makes the
+ * connection from it, with the folded ISN and the options that the request socket had. From then
+ * on the kernel itself holds the homed numbers.
  *
  * Rejected: cookies for every handshake, under which one lost ACK hangs a protocol in which the
  * server speaks first; and translating the numbers for life, under which connections die with us.
@@ -59,39 +59,6 @@ struct {
 	__type(key, __u32);
 	__type(value, struct arrivals);
 } arriving SEC(".maps");
-
-/* A segment that goes round again carries its story in tc_index, which only qdiscs use. */
-#define LAP_TAG 0xac00
-#define LAP_TAG_MASK 0xff00
-#define LAP_TUNNELLED 0x80
-#define LAP_AFTER_RESET 0x40 /* the copy of a swap */
-#define LAP_AFTER_SYN 0x20 /* the same, when the reset did not get through */
-#define LAP_COUNT 0x0f
-#define MAX_LAPS 8
-
-static __always_inline __u32 lap_of(struct __sk_buff *skb)
-{
-	__u32 tag = skb->tc_index;
-
-	return (tag & LAP_TAG_MASK) == LAP_TAG ? tag & ~LAP_TAG_MASK : 0;
-}
-
-/* Returns 0 if a copy is on its way. */
-__noinline int send_round(struct __sk_buff *skb, const struct segment *seg, __u32 story)
-{
-	__u32 laps = (lap_of(skb) & LAP_COUNT) + 1;
-
-	if (!seg || laps > MAX_LAPS)
-		return -1;
-	skb->tc_index = LAP_TAG | (seg->tunnelled ? LAP_TUNNELLED : 0) | story | laps;
-	return bpf_clone_redirect(skb, skb->ifindex, BPF_F_INGRESS);
-}
-
-static __always_inline int try_later(struct __sk_buff *skb, const struct segment *seg,
-				     enum counter otherwise)
-{
-	return send_round(skb, seg, 0) ? drop(otherwise) : HOOK_DROP;
-}
 
 static __always_inline struct handshake *known_handshake(const struct flow *flow,
 							 struct tcp_request_sock *request)
@@ -162,29 +129,32 @@ static __noinline int make_final_ack(struct __sk_buff *skb, const struct segment
 	return make_bare(skb, seg, TCP_ACK, handshake->first_seq);
 }
 
-static __noinline int finish_swap(struct __sk_buff *skb, const struct segment *seg,
-				  const struct handshake *handshake, struct bpf_sock *listener)
-{
-	struct bpf_tcp_req_attrs attrs;
-
-	if (seg->seq != handshake->first_seq && make_final_ack(skb, seg, handshake))
-		return drop(DROPPED_KERNEL_ERROR);
-	reopen_tracking(skb, &seg->flow);
-	attrs = attrs_of(handshake);
-	if (assign_new_socket(skb, listener, &attrs))
-		return drop(DROPPED_KERNEL_ERROR);
-	return deliver(HANDSHAKES_COMPLETED);
-}
-
 static __always_inline void note_arrival(struct __sk_buff *skb, const struct handshake *handshake)
 {
 	struct arrivals *arrivals;
 
-	if (!(lap_of(skb) & (LAP_AFTER_RESET | LAP_AFTER_SYN)))
+	if (!(lap_of(skb) & LAP_OF_SWAP))
 		return;
 	arrivals = bpf_map_lookup_elem(&arriving, &handshake->listener);
 	if (arrivals && arrivals->count > 0)
 		__sync_fetch_and_add(&arrivals->count, -1);
+}
+
+static __noinline int finish_swap(struct __sk_buff *skb, const struct segment *seg,
+				  const struct handshake *handshake, struct bpf_sock *listener)
+{
+	int verdict = settle_conntrack(skb, seg);
+	struct bpf_tcp_req_attrs attrs;
+
+	if (verdict != GO_ON)
+		return verdict;
+	note_arrival(skb, handshake);
+	if (seg->seq != handshake->first_seq && make_final_ack(skb, seg, handshake))
+		return drop(DROPPED_KERNEL_ERROR);
+	attrs = attrs_of(handshake);
+	if (assign_new_socket(skb, listener, &attrs))
+		return drop(DROPPED_KERNEL_ERROR);
+	return deliver(HANDSHAKES_COMPLETED);
 }
 
 /* A reset retires a request socket, and so does a second SYN inside its window. */
@@ -219,7 +189,6 @@ static __always_inline int press_on(struct __sk_buff *skb, const struct segment 
 		return retire(skb, seg, sk, handshake, TCP_SYN);
 	}
 	/* The SYN too. If they wait in a queue, the ACK will come out of it behind them. */
-	note_arrival(skb, handshake);
 	listener = find_listener(skb, &seg->flow);
 	if (!listener)
 		return drop(DROPPED_KERNEL_ERROR);
@@ -293,7 +262,7 @@ static __noinline int meet_request(struct __sk_buff *skb, const struct segment *
 	handshake = known_handshake(&seg->flow, request) ?: record_handshake(&seg->flow, request);
 	if (!handshake)
 		return drop(DROPPED_KERNEL_ERROR);
-	if (lap_of(skb) & (LAP_AFTER_RESET | LAP_AFTER_SYN))
+	if (lap_of(skb) & LAP_OF_SWAP)
 		return press_on(skb, seg, sk, handshake);
 	return start_swap(skb, seg, sk, request, handshake);
 }
@@ -310,7 +279,6 @@ static __noinline int resume_swap(struct __sk_buff *skb, const struct segment *s
 	if (!handshake || seg->ack != handshake->isn + 1 || !handshake->swapped ||
 	    is_older(handshake->swapped, SWAP_VALID_NS))
 		return GO_ON;
-	note_arrival(skb, handshake);
 	if (seg->flags & TCP_RST) {
 		bpf_map_delete_elem(&handshakes, &seg->flow);
 		return deliver(DELIVERED_LOCAL);

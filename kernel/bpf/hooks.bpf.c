@@ -7,7 +7,6 @@
 #include "synack.h"
 #include "tunnel.h"
 
-#define PACKET_HOST 0
 #define VLAN_ID_MASK 0xfff
 #define MARK_TUNNELLED 1
 

@@ -7,6 +7,9 @@
 #define IPV4 4
 #define IPV6 6
 
+#define PACKET_HOST 0
+#define PACKET_BROADCAST 1
+
 #define ETHERNET_LEN 14
 #define ETHERTYPE_IPV4 0x0800
 #define ETHERTYPE_IPV6 0x86dd

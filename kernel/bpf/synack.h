@@ -108,9 +108,10 @@ static __always_inline int home(struct __sk_buff *skb, const struct segment *seg
 
 	if (request)
 		return request->snt_isn == seg->seq ? home_request(skb, seg, request) : HOOK_NEXT;
+	if (sk->state == BPF_TCP_NEW_SYN_RECV) /* a request, but not of plain TCP */
+		return deliver(UNHOMED_MPTCP);
 	if (sk->state != BPF_TCP_LISTEN)
 		return deliver(UNHOMED_FAST_OPEN);
-	/* A cookie is the only SYN-ACK that the stack sends on behalf of no socket. */
 	return skb->sk ? deliver(UNHOMED_TRANSLATED) : home_cookie(skb, seg, options);
 }
 
@@ -122,6 +123,9 @@ __noinline int send_synack(struct __sk_buff *skb, const struct segment *seg)
 
 	if (!seg)
 		return HOOK_NEXT;
+	/* A cookie is the only SYN-ACK that the stack sends on behalf of no socket. */
+	if (!skb->sk)
+		note_cookie();
 	if (leaves_translated(skb))
 		return deliver(UNHOMED_TRANSLATED);
 	/* A SYN proxy keeps the window shut. Without the kfuncs, any tracked flow may be NATed. */

@@ -1,0 +1,43 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Sending a copy of a segment round again: to the back of this CPU's input queue, so that it meets
+ * the ingress hook after the stack has dealt with the original.
+ */
+#pragma once
+
+#include "counters.h"
+#include "packet.h"
+
+/* It carries its story in tc_index, which only qdiscs use. */
+#define LAP_TAG 0xac00
+#define LAP_TAG_MASK 0xff00
+#define LAP_TUNNELLED 0x80
+#define LAP_AFTER_RESET 0x40 /* the copy of a swap */
+#define LAP_AFTER_SYN 0x20 /* the same, when the reset did not get through */
+#define LAP_OF_SWAP (LAP_AFTER_RESET | LAP_AFTER_SYN)
+#define LAP_COUNT 0x0f
+#define MAX_LAPS 8
+
+static __always_inline __u32 lap_of(struct __sk_buff *skb)
+{
+	__u32 tag = skb->tc_index;
+
+	return (tag & LAP_TAG_MASK) == LAP_TAG ? tag & ~LAP_TAG_MASK : 0;
+}
+
+/* Returns 0 if a copy is on its way. */
+__noinline int send_round(struct __sk_buff *skb, const struct segment *seg, __u32 story)
+{
+	__u32 laps = (lap_of(skb) & LAP_COUNT) + 1;
+
+	if (!seg || laps > MAX_LAPS)
+		return -1;
+	skb->tc_index = LAP_TAG | (seg->tunnelled ? LAP_TUNNELLED : 0) | story | laps;
+	return bpf_clone_redirect(skb, skb->ifindex, BPF_F_INGRESS);
+}
+
+static __always_inline int try_later(struct __sk_buff *skb, const struct segment *seg,
+				     enum counter otherwise)
+{
+	return send_round(skb, seg, 0) ? drop(otherwise) : HOOK_DROP;
+}

@@ -1,0 +1,84 @@
+"""The ingress program on a test bench: loaded in a lab's node, and fed by BPF_PROG_TEST_RUN."""
+
+import ctypes
+from collections import Counter
+from ipaddress import ip_address, ip_network
+from pathlib import Path
+from typing import NamedTuple
+
+from anycastd.config import Config, Node
+from anycastd.core.services import Service
+from anycastd.datapath import libbpf
+from anycastd.datapath.interface import Role
+from anycastd.datapath.network import Network
+from anycastd.datapath.programs import Programs
+from netns_lab.topology import VIP
+
+NEXT, DROP, REDIRECT = -1, 2, 7
+KEY = 0x5EC2E7
+ETHERTYPE = {4: b"\x08\x00", 6: b"\x86\xdd"}
+SERVICES = (
+    Service(ip_network(VIP[4]), (range(80, 82),)),
+    Service(ip_network("198.51.100.0/25"), (range(8000, 8101),)),
+    Service(ip_network(VIP[6]), (range(80, 82),)),
+    Service(ip_network("2001:db8:a::/64"), (range(8000, 8101),)),
+)
+
+
+class Options(ctypes.Structure):
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        ("data_in", ctypes.c_char_p),
+        ("data_out", ctypes.c_void_p),
+        ("size_in", ctypes.c_uint32),
+        ("size_out", ctypes.c_uint32),
+        ("context_in", ctypes.c_void_p),
+        ("context_out", ctypes.c_void_p),
+        ("context_size_in", ctypes.c_uint32),
+        ("context_size_out", ctypes.c_uint32),
+        ("verdict", ctypes.c_int32),
+    )
+
+
+class Result(NamedTuple):
+    verdict: int
+    packet: bytes
+    counted: set[str]
+    mark: int
+
+
+class Bench:
+    def __init__(self, host, outer, *, slots=16, queue_mark=0):
+        """The node has slot 1; its peers have the first slot and, unless that is 1, the last."""
+        self.host = host
+        network = "10.9.0." if outer == 4 else "2001:db8:9::"
+        nodes = [Node(f"n{s}", s, ip_address(f"{network}{s % 200 + 1}")) for s in {1, 0, slots - 1}]
+        config = Config(SERVICES, tuple(nodes), Path(), None, slots=slots)
+        self.role = Role(config, config.node("n1"), KEY, Path())
+        self.local = self.role.node.address
+        self.peer = config.node("n0").address
+        with host.entered():
+            self.programs = Programs(self.role, queue_mark=queue_mark, has_conntrack=True, running={})
+        self.set_routes({node.address: 1 for node in nodes})
+
+    def set_routes(self, routes):
+        self.programs.follow(Network({}, True, routes, 1500))
+
+    def run(self, packet, family):
+        frame = bytes(12) + ETHERTYPE[family] + bytes(packet)
+        output, context = ctypes.create_string_buffer(4096), (ctypes.c_uint32 * 64)()
+        options = Options(
+            size=ctypes.sizeof(Options),
+            data_in=frame,
+            size_in=len(frame),
+            data_out=ctypes.addressof(output),
+            size_out=len(output),
+            context_out=ctypes.addressof(context),
+            context_size_out=ctypes.sizeof(context),
+        )
+        before = Counter(self.programs.counters())
+        with self.host.entered():
+            program = self.programs.by_hook[libbpf.TCX_INGRESS]
+            libbpf.call("bpf_prog_test_run_opts", program.fd, ctypes.byref(options))
+        counted = set(Counter(self.programs.counters()) - before)
+        return Result(options.verdict, output.raw[14 : options.size_out], counted, context[2])

@@ -1,0 +1,121 @@
+"""Homed connections behind the host's own firewall."""
+
+import sys
+
+import pytest
+import sockets
+from sockets import accept, assert_serves, assert_works, connect, is_homed, listen
+
+from netns_lab.host import wait_until
+
+BE_LIBERAL = "net.netfilter.nf_conntrack_tcp_be_liberal"
+
+# As strict as they come: only a SYN is new, and the server may only answer.
+STRICT = """
+table inet firewall {
+    chain input {
+        type filter hook input priority filter; policy drop;
+        meta l4proto ipv6-icmp accept
+        ct state invalid drop
+        ct state established,related accept
+        ct state new tcp dport 80 tcp flags & (syn | ack | rst) == syn ct mark set 7 accept
+    }
+    chain output {
+        type filter hook output priority filter; policy drop;
+        meta l4proto { ipv6-icmp, gre } accept
+        ct state established,related ct mark 7 accept
+    }
+}
+"""
+
+
+def tracked(node, family):
+    listing = node.run("conntrack", "--dump", "--family", f"ipv{family}", "--proto", "tcp")
+    return [(line.split()[3], int(line.split()[2]) > 3600) for line in listing.splitlines()]
+
+
+@pytest.fixture
+def guarded(lab):
+    for node in lab.nodes:
+        node.nft(STRICT)
+        node.sysctl({"net.netfilter.nf_conntrack_tcp_loose": 0})
+
+
+@pytest.mark.parametrize("syncookies", [1, 2])
+def test_a_strict_stateful_firewall(lab, paris, cluster, guarded, family, datapath, syncookies):
+    paris.sysctl({"net.ipv4.tcp_syncookies": syncookies})
+    cluster.start(datapath)
+    listener = listen(paris, family)
+    lab.pin_syns(paris)
+    pairs = [(connect(lab, family), accept(listener)) for _ in range(40)]
+    for client, server in pairs:
+        assert_works(client, server)
+    # So they may idle for as long as any other connection.
+    assert tracked(paris, family) == [("ESTABLISHED", True)] * 40
+    assert not lab.wire().resets
+
+
+def test_teardown_makes_conntrack_strict_again_and_cuts_nothing(lab, paris, running, guarded, family):
+    listener = listen(paris, family)
+    pairs = [(connect(lab, family), accept(listener)) for _ in range(20)]
+    assert all(is_homed(server) for _, server in pairs)
+    assert paris.run("sysctl", "-n", BE_LIBERAL) == "1\n"
+    running.teardown(paris)
+    assert paris.run("sysctl", "-n", BE_LIBERAL) == "0\n"
+    for client, server in pairs:
+        assert_works(client, server, 1_000_000)
+
+
+def test_teardown_leaves_conntrack_liberal_if_it_was(paris, cluster):
+    paris.sysctl({BE_LIBERAL: 1})
+    cluster.start("bpf", [paris])
+    cluster.teardown(paris)
+    assert paris.run("sysctl", "-n", BE_LIBERAL) == "1\n"
+
+
+def test_nothing_is_homed_once_somebody_makes_conntrack_strict(lab, paris, running, guarded, family):
+    paris.sysctl({BE_LIBERAL: 0})
+    assert_serves(lab, listen(paris, family), family, count=20)
+    assert running.counters(paris)["unhomed_conntrack"] == 20
+
+
+def test_a_firewall_that_drops_resets(lab, paris, running, family):
+    paris.nft(
+        "table inet t { chain c { type filter hook input priority 0; "
+        "tcp flags & rst == rst drop; ct state invalid drop; }; }"
+    )
+    listener = listen(paris, family)
+    lab.pin_syns(paris)
+    assert_serves(lab, listener, family)
+    assert running.counters(paris)["handshakes_hindered"]
+    assert not lab.wire().resets
+
+
+INSPECTOR = """
+from netfilterqueue import NetfilterQueue
+queue = NetfilterQueue()
+queue.bind(1, lambda packet: packet.accept())
+queue.run()
+"""
+
+
+def test_a_firewall_that_shows_every_packet_to_a_process(lab, paris, running, family):
+    paris.spawn(sys.executable, "-W", "ignore", "-c", INSPECTOR)
+    wait_until(lambda: paris.run("cat", "/proc/net/netfilter/nfnetlink_queue"), "the inspector")
+    tool = "iptables" if family == 4 else "ip6tables"
+    paris.run(tool, *("-A", "INPUT", "-p", "tcp", "-j", "NFQUEUE", "--queue-num", "1"))
+    listener = listen(paris, family)
+    lab.pin_syns(paris)
+    assert_serves(lab, listener, family, count=20)
+    assert not lab.wire().resets
+
+
+def test_a_syn_that_the_firewall_drops_gets_no_cookie(lab, paris, running, family):
+    paris.sysctl({"net.ipv4.tcp_syncookies": 2})
+    paris.nft("table inet t { chain c { type filter hook input priority 0; tcp dport 80 drop; }; }")
+    with listen(paris, family), sockets.tcp(lab.client, family) as client:
+        client.setblocking(False)
+        client.connect_ex((sockets.VIP[family], 80))
+        wait_until(lambda: running.counters(paris)["delivered_syn"], "the SYN")
+        assert sockets.states(lab.client) == ["SYN-SENT"]
+    assert not running.counters(paris)["homed_cookie"]

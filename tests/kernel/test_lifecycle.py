@@ -1,0 +1,353 @@
+"""Starting, restarting, failing to start, and tearing down."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import sockets
+from sockets import accept, assert_works, connect, is_homed, listen
+from wire import Puppet
+
+from anycastd.datapath import hooks, libbpf
+from netns_lab import servers, traffic
+from netns_lab.host import tool, wait_until
+from netns_lab.product import ANYCASTD, run_dir
+
+
+def snapshot(node):
+    """All of a host that the product could change."""
+    with node.entered():
+        programs = [
+            [program.name for program in libbpf.attached_programs(index, hook)]
+            for index in hooks.all_interfaces()
+            for hook in (libbpf.TCX_INGRESS, libbpf.TCX_EGRESS)
+        ]
+    settings = node.run("sysctl", "--all", "--pattern", "^net").splitlines()
+    return {
+        "programs": programs,
+        "sysctls": [line for line in settings if "nf_conntrack_count" not in line],
+        "rules": node.run("nft", "--stateless", "list ruleset"),
+        "qdiscs": node.run("tc", "qdisc"),
+        "links": node.run("ip", "-brief", "address"),
+        "routes": node.run("ip", "route", "show", "table", "all") + node.run("ip", "rule"),
+        "run directory": run_dir(node).exists(),
+    }
+
+
+def anycastd(node, *arguments, before=(), **options):
+    command = node.command(*before, *ANYCASTD, *arguments)
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
+
+
+def run_arguments(cluster, node, datapath="bpf", name=None, directory=None):
+    return (
+        *("run", "--config", cluster.file, "--node", name or node.name),
+        *("--datapath", datapath, "--run-dir", directory or run_dir(node)),
+    )
+
+
+def assert_one_sentence(result, advice):
+    assert result.returncode == 1
+    [line] = result.stderr.splitlines()
+    assert line.startswith("Error: ")
+    assert advice in line
+
+
+def test_status(lab, paris, cluster):
+    cluster.start()
+    status = cluster.status(paris)
+    assert status.pop("counters")["tunnel_sent"] == 0
+    assert status == {
+        "node": "paris",
+        "slot": 0,
+        "ready": True,
+        "synced": False,
+        "datapath": "bpf",
+        "interfaces": ["eth0"],
+        "tunnel_mtu": 1500,
+        "peers": [{"name": "tokyo", "slot": 1, "address": "10.0.2.2", "state": "unknown"}],
+        "announced": 0,
+        "learned": 0,
+    }
+    assert "Chose datapath bpf" in cluster.log(paris)
+    assert "tokyo" in anycastd(paris, "status", "--run-dir", run_dir(paris)).stdout
+    assert (run_dir(paris) / "control.sock").stat().st_mode & 0o777 == 0o600
+
+    cluster.stop(paris, signal.SIGKILL)
+    assert_one_sentence(anycastd(paris, "status", "--run-dir", run_dir(paris)), "No daemon answers")
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
+def test_under_bpf_strays_flow_without_any_daemon(lab, running, family, how):
+    servers.start_nginx(lab)
+    for node in lab.nodes:
+        assert running.stop(node, how) == (0 if how is signal.SIGTERM else -how)
+    lab.spray()
+    assert traffic.uploads(lab, family, count=10).intact == 10
+    assert not lab.wire().resets
+
+
+def test_under_bpf_queue_strays_wait_for_the_daemon(lab, paris, tokyo, cluster, family):
+    cluster.start("bpf-queue")
+    listener = listen(paris, family)
+    client, server = connect(lab, family), accept(listener)
+    cluster.stop(tokyo, signal.SIGKILL)
+    lab.pin(tokyo)
+    client.send(b"patience")
+    wait_until(lambda: sockets.kernel_counter(lab.client, "TcpRetransSegs") >= 2, "retransmissions")
+    cluster.start("bpf-queue", [tokyo])
+    assert server.recv(8) == b"patience"
+    assert not lab.wire().resets
+
+
+def test_a_stalled_daemon_counts_what_its_queue_could_not_hold(lab, tokyo, cluster):
+    cluster.start("bpf-queue")
+    lab.pin(tokyo)
+    pid = int(tokyo.run("ip", "netns", "pids", tokyo.namespace).split()[0])
+    os.kill(pid, signal.SIGSTOP)
+    stray = bytes(Puppet(lab, 4).segment("A", 1, ack=5))
+    with lab.client.entered():
+        raw = sockets.socket.socket(sockets.AF[4], sockets.socket.SOCK_RAW, 255)
+    for _ in range(10_000):
+        raw.sendto(stray, (sockets.VIP[4], 0))
+    os.kill(pid, signal.SIGCONT)
+    wait_until(lambda: cluster.counters(tokyo)["tunnel_sent"] == 8192, "the queue to drain")
+    assert cluster.counters(tokyo)["dropped_queue_full"] == 10_000 - 8192
+    assert not lab.wire().resets
+
+
+def test_later_runs_take_the_hooks_over_with_no_gap(lab, paris, running):
+    """A gap would show as a reset, or as a connection that is not homed."""
+    listener = listen(paris, 4)
+    lab.pin_syns(paris)
+    done = threading.Event()
+
+    def keep_connecting():
+        count = 0
+        while not done.is_set() and count < 50_000:
+            with connect(lab, 4) as client:
+                server = accept(listener)
+                assert is_homed(server)
+                server.send(b"x")
+                assert client.recv(1) == b"x"
+            with server:
+                assert server.recv(1) == b""
+            count += 1
+        return count
+
+    with ThreadPoolExecutor(1) as pool:
+        made = pool.submit(keep_connecting)
+        try:
+            for datapath in ("bpf", "bpf-queue", "bpf-queue", "bpf"):
+                for node in lab.nodes:
+                    running.stop(node, signal.SIGKILL)
+                running.start(datapath)
+                assert "Took over" in running.log(paris)
+        finally:
+            done.set()
+    assert running.counters(paris)["homed"] == made.result() > 100
+    assert not lab.wire().resets
+    assert snapshot(paris)["programs"] == [[], [], ["anycastd_in"], ["anycastd_out"]]
+    assert snapshot(paris)["rules"] == ""
+
+
+def test_a_later_run_applies_a_changed_file(lab, paris, running):
+    running.file.write_text(running.file.read_text().replace("[80, 25]", "[8080]"))
+    for node in lab.nodes:
+        running.stop(node)
+    running.start("bpf")
+    sockets.assert_serves(lab, listen(paris, 4), 4)
+    assert not running.counters()
+    lab.pin_syns(paris)
+    sockets.assert_serves(lab, listen(paris, 4, port=8080), 4, port=8080)
+
+
+def test_a_running_daemon_has_no_rival(paris, running, tmp_path):
+    before = snapshot(paris)
+    assert_one_sentence(anycastd(paris, *run_arguments(running, paris)), "Another anycastd")
+    for arguments in (
+        run_arguments(running, paris, directory=tmp_path / "other"),
+        ("teardown", "--run-dir", tmp_path / "other"),
+    ):
+        assert_one_sentence(anycastd(paris, *arguments), f"--run-dir {run_dir(paris)}")
+    assert snapshot(paris) == before
+    assert running.status(paris)["ready"]
+    assert not (tmp_path / "other").exists()
+
+
+@pytest.mark.parametrize("daemon", ["lives", "was killed", "lost its directory"])
+def test_teardown_leaves_the_host_as_found_and_connections_alive(
+    lab, paris, cluster, datapath, daemon
+):
+    before = snapshot(paris)
+    cluster.start(datapath)
+    assert snapshot(paris) != before
+    pairs = []
+    for family in (4, 6):
+        listener = listen(paris, family)
+        pairs.append((connect(lab, family), accept(listener)))
+    if daemon != "lives":
+        cluster.stop(paris, signal.SIGKILL)
+    if daemon == "lost its directory":
+        shutil.rmtree(run_dir(paris))
+
+    cluster.teardown(paris)
+
+    assert snapshot(paris) == before
+    assert paris.run("ss", "--unix", "--listening", "--no-header") == ""
+    for client, server in pairs:
+        assert is_homed(server)
+        assert_works(client, server)
+    again = anycastd(paris, "teardown", "--run-dir", run_dir(paris))
+    assert (again.returncode, again.stdout) == (0, "There was nothing to tear down.\n")
+    assert snapshot(paris) == before
+
+
+def test_teardown_keeps_the_operators_rules_and_filters(lab, paris, cluster):
+    paris.run("iptables", *"-t raw -A PREROUTING -p udp -j DROP".split())
+    paris.run("ip6tables", *"-t raw -A OUTPUT -p udp -j DROP".split())
+    paris.run("tc", *"qdisc add dev eth0 clsact".split())
+    paris.run("tc", *"filter add dev eth0 ingress u32 match ip sport 40001 0xffff".split(),
+        *"action mirred egress mirror dev lo".split())
+    before = snapshot(paris)
+    cluster.start("bpf-queue", [paris])
+    with listen(paris, 4) as listener, connect(lab, 4, source_port=40001):
+        assert is_homed(accept(listener))
+    [action] = json.loads(paris.run("tc", *"-json -stats actions list action mirred".split()))[1]["actions"]
+    assert action["stats"]["packets"] >= 2
+    cluster.teardown(paris)
+    assert snapshot(paris) == before
+
+
+@pytest.mark.parametrize("syncookies", [1, 2])
+def test_teardown_lets_a_homed_handshake_finish(lab, paris, running, syncookies):
+    paris.sysctl({"net.ipv4.tcp_syncookies": syncookies})
+    listener = listen(paris, 4)
+    puppet = Puppet(lab, 4)
+    puppet.syn()
+    final_ack = puppet.ack()
+
+    def egress_is_off():
+        with paris.entered():
+            return not hooks.ours(hooks.all_interfaces()[1], libbpf.TCX_EGRESS)
+
+    with ThreadPoolExecutor(1) as pool:
+        ending = pool.submit(running.teardown, paris)
+        wait_until(egress_is_off, "teardown to begin")
+        puppet.send(final_ack)
+        ending.result()
+    assert is_homed(accept(listener))
+
+
+def test_teardown_from_another_namespace(lab, paris, tokyo, cluster):
+    before = snapshot(paris), snapshot(tokyo)
+    cluster.start("bpf")
+    assert anycastd(lab.client, "teardown", "--run-dir", run_dir(paris)).returncode == 0
+    cluster.stop(tokyo)
+    result = anycastd(lab.client, "teardown", "--run-dir", run_dir(tokyo))
+    assert_one_sentence(result, "run teardown there")
+    cluster.teardown(tokyo)
+    assert (snapshot(paris), snapshot(tokyo)) == before
+
+
+def test_the_hooks_outlive_the_daemons_mount_namespace(lab, paris, cluster):
+    inner = ("ip", "netns", "exec", paris.namespace, *ANYCASTD, *run_arguments(cluster, paris))
+    daemon = paris.spawn(*inner, stderr=subprocess.PIPE, text=True)
+    assert "is ready" in daemon.stderr.readline()
+    daemon.kill()
+    daemon.wait()
+    with listen(paris, 4) as listener, connect(lab, 4):
+        assert is_homed(accept(listener))
+
+
+def test_the_daemon_follows_interfaces_routes_and_mtus(lab, paris, running):
+    paris.ip("link add eth1 type veth peer eth2", "link set eth1 up", "link set eth0 mtu 1400")
+    wait_until(lambda: running.status(paris)["tunnel_mtu"] == 1400, "the new MTU")
+    wait_until(lambda: running.status(paris)["interfaces"] == ["eth0", "eth1"], "hooks on the link")
+    paris.ip("link add br0 type bridge", "link set eth1 master br0", "link set br0 up")
+    wait_until(lambda: running.status(paris)["interfaces"] == ["eth0", "br0"], "the bridge")
+
+
+def hiding(*mounts):
+    """A command's prefix, under which each file is replaced by another."""
+    script = "".join(f"mount --bind {new} {old} && " for new, old in mounts) + 'exec "$@"'
+    return ("unshare", "--mount", "sh", "-c", script, "-")
+
+
+def library(name):
+    listing = subprocess.check_output([tool("ldconfig"), "-p"], text=True).splitlines()
+    return next(line.split()[-1] for line in listing if line.split()[0] == name)
+
+
+def without_the_kfunc(tmp_path):
+    types = Path("/sys/kernel/btf/vmlinux").read_bytes()
+    (tmp_path / "btf").write_bytes(types.replace(b"assign_tcp_reqsk\0", b"assign_tcp_reqsX\0"))
+    return hiding((tmp_path / "btf", "/sys/kernel/btf/vmlinux"))
+
+
+def with_failing_ip6tables(tmp_path):
+    (tmp_path / "ip6tables").write_text("#!/bin/sh\necho no such target >&2; exit 1\n")
+    (tmp_path / "ip6tables").chmod(0o755)
+    return ("env", f"PATH={tmp_path}:{os.environ['PATH']}")
+
+
+def without_btf(tmp_path):
+    (tmp_path / "empty").mkdir()
+    places = [p for p in ("/sys/kernel/btf", "/boot", "/usr/lib/modules", "/usr/lib/debug")]
+    return hiding(*((tmp_path / "empty", place) for place in places if Path(place).exists()))
+
+
+@pytest.mark.parametrize(
+    ("handicap", "advice"),
+    [
+        (lambda _: ("setpriv", "--bounding-set=-net_admin"), "lacks CAP_NET_ADMIN: run it with sudo"),
+        (lambda _: ("unshare", "--user", "--map-root-user"), "as root on the host itself"),
+        (lambda _: hiding(("/dev/null", library("libbpf.so.1"))), "apt install libbpf1"),
+        (lambda _: hiding(("/dev/null", library("libnetfilter_queue.so.1"))), "libnetfilter-queue1"),
+        (lambda _: hiding(("/dev/null", tool("iptables"))), "apt install iptables"),
+        (without_btf, "CONFIG_DEBUG_INFO_BTF"),
+        (without_the_kfunc, "boot Linux 6.9 or newer"),
+        (with_failing_ip6tables, "no such target"),
+    ],
+    ids=["privilege", "container", "libbpf", "libnfq", "iptables", "btf", "kfunc", "rule"],
+)
+def test_what_is_missing_gives_one_sentence_and_installs_nothing(
+    paris, cluster, tmp_path, handicap, advice
+):
+    before = snapshot(paris)
+    result = anycastd(paris, *run_arguments(cluster, paris, "bpf-queue"), before=handicap(tmp_path))
+    assert_one_sentence(result, advice)
+    assert snapshot(paris) == before
+
+
+def test_a_failed_takeover_leaves_the_old_hooks_working(lab, paris, tokyo, running, tmp_path):
+    running.stop(tokyo)
+    before = snapshot(tokyo)
+    arguments = run_arguments(running, tokyo, "bpf-queue")
+    result = anycastd(tokyo, *arguments, before=with_failing_ip6tables(tmp_path))
+    assert_one_sentence(result, "no such target")
+    assert snapshot(tokyo) == before
+    lab.pin_syns(paris)
+    sockets.assert_serves(lab, listen(paris, 4), 4)
+
+
+def test_the_wrong_node_is_refused(paris, cluster):
+    before = snapshot(paris)
+    result = anycastd(paris, *run_arguments(cluster, paris, name="tokyo"))
+    assert_one_sentence(result, "10.0.2.2, the address of node tokyo, is not on this host")
+    assert snapshot(paris) == before
+
+
+def test_check_needs_no_root_and_warns_of_the_key_that_it_cannot_read(paris, cluster):
+    os.chown(cluster.file.with_name("cluster.key"), 65534, 65534)
+    powerless = ("setpriv", "--bounding-set=-all")
+    result = anycastd(paris, "check", "--config", cluster.file, before=powerless)
+    assert result.returncode == 0
+    assert "was not checked" in result.stderr
+    assert "START WINDOW" in result.stdout

@@ -1,0 +1,177 @@
+"""Servers whose handshakes cannot be homed must work as they did before we were loaded."""
+
+import socket
+import struct
+
+import pytest
+import sockets
+from sockets import accept, assert_serves, assert_works, connect, listen
+
+from netns_lab.topology import VIP
+
+IPPROTO_MPTCP, TCP_MD5SIG, TCP_SAVE_SYN, TCP_SAVED_SYN = 262, 14, 27, 28
+TRANSPARENT = {4: (socket.SOL_IP, socket.IP_TRANSPARENT, 1), 6: (socket.IPPROTO_IPV6, 75, 1)}
+NFT_FAMILY = {4: "ip", 6: "ip6"}
+
+
+def assert_left_alone(lab, cluster, reason, count=5):
+    counters = cluster.counters(lab.nodes[0])
+    assert counters[f"unhomed_{reason}"] >= count, counters  # a retransmission counts again
+    assert not counters["homed"] + counters["homed_cookie"] + counters["queued"]
+    assert not lab.wire().tunnelled
+
+
+@pytest.mark.parametrize("syncookies", [1, 2])
+def test_an_mptcp_listener(lab, paris, running, family, syncookies):
+    paris.sysctl({"net.ipv4.tcp_syncookies": syncookies})
+    assert_serves(lab, listen(paris, family, protocol=IPPROTO_MPTCP), family, count=10)
+    assert_left_alone(lab, running, "mptcp", 10)
+
+
+def test_fast_open(lab, paris, running, family):
+    for host in (lab.client, paris):
+        host.sysctl({"net.ipv4.tcp_fastopen": 3})
+    listener = listen(paris, family, options=[(socket.IPPROTO_TCP, socket.TCP_FASTOPEN, 16)])
+    for _ in range(10):
+        with sockets.tcp(lab.client, family) as client:
+            client.setblocking(True)
+            client.sendto(b"early", socket.MSG_FASTOPEN, (VIP[family], 80))
+            with accept(listener) as server:
+                assert server.recv(5) == b"early"
+                assert_works(client, server)
+    counters = running.counters(paris)
+    assert (counters["homed"], counters["unhomed_fast_open"]) == (1, 9)  # the first gets the cookie
+
+
+def test_syncookies_switched_off(lab, paris, cluster, family):
+    paris.sysctl({"net.ipv4.tcp_syncookies": 0})
+    cluster.start("bpf")
+    assert_serves(lab, listen(paris, family), family)
+    assert_left_alone(lab, cluster, "syncookies_off")
+    assert "tcp_syncookies" in cluster.log(paris)
+
+
+def test_md5_signatures(lab, paris, running, family):
+    def key_for(address):
+        packed = bytes(0 if family == 4 else 4) + socket.inet_pton(sockets.AF[family], address)
+        peer = struct.pack("H2x124s", sockets.AF[family], packed)
+        return [(socket.IPPROTO_TCP, TCP_MD5SIG, peer + struct.pack("2xH4x80s", 6, b"secret"))]
+
+    listener = listen(paris, family, options=key_for(lab.address(lab.client, family)))
+    assert_serves(lab, listener, family, options=key_for(VIP[family]))
+    assert_left_alone(lab, running, "signed")
+
+
+def test_a_listener_that_saves_syns(lab, paris, running, family):
+    listener = listen(paris, family, options=[(socket.IPPROTO_TCP, TCP_SAVE_SYN, 1)])
+    with connect(lab, family), accept(listener) as server:
+        assert server.getsockopt(socket.IPPROTO_TCP, TCP_SAVED_SYN, 512)[0] >> 4 == family
+    assert_left_alone(lab, running, "options", 1)
+
+
+def test_a_client_with_a_tiny_mss(lab, paris, running, family):
+    tiny = [(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 400)]
+    assert_serves(lab, listen(paris, family), family, options=tiny)
+    assert_left_alone(lab, running, "options")
+
+
+@pytest.fixture
+def container(lab, paris, tokyo):
+    """tokyo, hung behind paris as a container would be, at 172.17.0.2 and 2001:db8:d::2."""
+    paris.sysctl({"net.ipv4.ip_forward": 1, "net.ipv6.conf.all.forwarding": 1})
+    tokyo.ip("link delete eth0")
+    paris.ip(
+        f"link add docker0 type veth peer eth0 netns {tokyo.namespace}",
+        "address add 172.17.0.1/24 dev docker0",
+        "address add 2001:db8:d::1/64 dev docker0",
+        "link set docker0 up",
+    )
+    tokyo.ip(
+        "address add 172.17.0.2/24 dev eth0",
+        "address add 2001:db8:d::2/64 dev eth0",
+        "link set eth0 up",
+        "route add default via 172.17.0.1",
+        "route add default via 2001:db8:d::1",
+    )
+    return tokyo
+
+
+def nat(node, rule):
+    node.nft(f"table inet t {{ chain c {{ type nat hook prerouting priority dstnat; {rule}; }}; }}")
+
+
+@pytest.mark.parametrize("docker_proxy", [False, True])
+def test_dnat_into_a_container(lab, paris, cluster, container, family, datapath, docker_proxy):
+    inside = "172.17.0.2" if family == 4 else "2001:db8:d::2"
+    nat(paris, f"tcp dport 80 dnat {NFT_FAMILY[family]} to {inside}")
+    idle = [listen(paris, family)] if docker_proxy else []
+    listener = listen(container, family, address=inside)
+    with connect(lab, family) as old_client, accept(listener) as old_server:
+        cluster.start(datapath, [paris])
+        assert_works(old_server, old_client)  # the client speaks first
+    assert_serves(lab, listener, family)
+    assert_left_alone(lab, cluster, "translated")
+    for each in idle:
+        each.close()
+
+
+@pytest.mark.parametrize("syncookies", [1, 2])
+def test_a_redirect_to_another_port(lab, paris, running, family, syncookies):
+    paris.sysctl({"net.ipv4.tcp_syncookies": syncookies})
+    nat(paris, "tcp dport 80 redirect to 8080")
+    with listen(paris, family):
+        listener = listen(paris, family, address="0.0.0.0" if family == 4 else "::", port=8080)
+        assert_serves(lab, listener, family)
+    assert_left_alone(lab, running, "translated")
+
+
+def test_a_vip_that_is_routed_on_to_another_machine(lab, paris, cluster, container, family):
+    gateway = "172.17.0.2" if family == 4 else "2001:db8:d::2"
+    paris.ip(f"address delete {VIP[family]} dev lo", f"route add {VIP[family]} via {gateway}")
+    cluster.start("bpf", [paris])
+    assert_serves(lab, listen(container, family), family)
+    assert_left_alone(lab, cluster, "translated")
+
+
+@pytest.mark.parametrize("syncookies", [1, 2])
+def test_a_transparent_proxy(lab, paris, running, family, syncookies):
+    paris.sysctl({"net.ipv4.tcp_syncookies": syncookies})
+    paris.nft(
+        "table inet t { chain c { type filter hook prerouting priority mangle; "
+        "tcp dport 80 tproxy to :8080; }; }"
+    )
+    wildcard = "0.0.0.0" if family == 4 else "::"
+    listener = listen(paris, family, address=wildcard, port=8080, options=[TRANSPARENT[family]])
+    assert_serves(lab, listener, family)
+    assert_left_alone(lab, running, "translated")
+
+
+def test_a_syn_proxy(lab, paris, running, family):
+    paris.sysctl({"net.netfilter.nf_conntrack_tcp_loose": 0})
+    paris.nft("""
+        table inet t {
+            chain raw { type filter hook prerouting priority raw;
+                iif eth0 tcp dport 80 tcp flags syn notrack; }
+            chain input { type filter hook input priority filter;
+                tcp dport 80 ct state invalid,untracked synproxy mss 1400 wscale 7 timestamp sack-perm
+                ct state invalid drop; }
+        }""")
+    assert_serves(lab, listen(paris, family), family)
+    assert_left_alone(lab, running, "translated")
+
+
+def test_a_syn_that_came_by_an_interface_without_hooks(lab, paris, running, family):
+    """The interface appears while the daemon is away; answers still leave by the old one."""
+    running.stop(paris)
+    lab.router.ip(f"link add late type veth peer eth1 netns {paris.namespace}", "link set late up")
+    paris.ip("address add 10.1.1.2/24 dev eth1", "address add fd01::2/64 dev eth1", "link set eth1 up")
+    lab.router.ip("address add 10.1.1.1/24 dev late", "address add fd01::1/64 dev late")
+    gateway = "10.1.1.2" if family == 4 else "fd01::2"
+    lab.router.ip(f"route replace {VIP[family]} via {gateway} table 1001")
+    listener = listen(paris, family)
+    assert_serves(lab, listener, family)
+
+    running.start("bpf", [paris])
+    assert_left_alone(lab, running, "syn_unseen")
+    with connect(lab, family), accept(listener) as server:
+        assert sockets.is_homed(server)

@@ -1,0 +1,121 @@
+"""Real sockets on a lab's hosts."""
+
+import socket
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+from anycastd.core.ranges import RangePlan
+from netns_lab.topology import VIP
+
+AF = {4: socket.AF_INET, 6: socket.AF_INET6}
+PLAN = RangePlan(16)
+PORT = 80
+PATIENCE = 20
+
+TCP_REPAIR, TCP_REPAIR_QUEUE, TCP_QUEUE_SEQ = 19, 20, 21
+RECEIVE_QUEUE, SEND_QUEUE = 1, 2
+
+
+def tcp(host, family, protocol=0):
+    with host.entered():
+        made = socket.socket(AF[family], socket.SOCK_STREAM, protocol)
+    made.settimeout(PATIENCE)
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    return made
+
+
+def listen(host, family, *, port=PORT, address=None, backlog=128, protocol=0, options=()):
+    listener = tcp(host, family, protocol)
+    for option in options:
+        listener.setsockopt(*option)
+    listener.bind((address or VIP[family], port))
+    listener.listen(backlog)
+    return listener
+
+
+def accept(listener):
+    server, _ = listener.accept()
+    server.settimeout(PATIENCE)
+    return server
+
+
+def connect(lab, family, *, port=PORT, address=None, source_port=0, options=()):
+    client = tcp(lab.client, family)
+    for option in options:
+        client.setsockopt(*option)
+    if source_port:
+        client.bind(("", source_port))
+    client.connect((address or VIP[family], port))
+    return client
+
+
+def receive(connection, length):
+    data = b""
+    while len(data) < length and (more := connection.recv(length - len(data))):
+        data += more
+    return data
+
+
+def assert_works(client, server, size=50_000):
+    """Sends bytes each way, the server first."""
+    data = bytes(range(251)) * (size // 251 + 1)
+    with ThreadPoolExecutor(1) as pool:
+        for sender, receiver in ((server, client), (client, server)):
+            sending = pool.submit(sender.sendall, data)
+            assert receive(receiver, len(data)) == data
+            sending.result()
+
+
+def assert_serves(lab, listener, family, count=5, **how):
+    for _ in range(count):
+        with connect(lab, family, **how) as client, accept(listener) as server:
+            assert_works(client, server)
+
+
+def abort(connection):
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    connection.close()
+
+
+def forget(connection):
+    """Closes without a word to the peer."""
+    connection.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, 1)
+    connection.close()
+
+
+def next_seq(connection):
+    """The number that the kernel will give to the next byte that it sends."""
+    connection.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR_QUEUE, SEND_QUEUE)
+    number = connection.getsockopt(socket.IPPROTO_TCP, TCP_QUEUE_SEQ) % 2**32
+    connection.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, -1)  # off, with no window probe
+    return number
+
+
+def is_homed(server, slot=0):
+    """For a connection on which the server has not sent yet."""
+    return next_seq(server) - 1 in PLAN.start_window(slot)
+
+
+def tcp_info(connection):
+    raw = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
+    return {
+        "state": raw[0],
+        "timestamps": bool(raw[5] & 1),
+        "sack": bool(raw[5] & 2),
+        "ecn": bool(raw[5] & 8),
+        "send_scale": raw[6] & 15,
+        "receive_scale": raw[6] >> 4,
+        "mss": struct.unpack_from("I", raw, 16)[0],
+        "min_rtt": struct.unpack_from("I", raw, 148)[0] / 1e6,
+    }
+
+
+def kernel_counter(host, name):
+    return int(host.run("nstat", "--ignore", "--noupdate", "--zeros", name).split()[-2])
+
+
+def states(host):
+    """The state of each TCP socket that is not a listener."""
+    lines = host.run("ss", "--tcp", "--numeric", "--no-header", "state", "connected").splitlines()
+    return [line.split()[0] for line in lines]

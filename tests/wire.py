@@ -1,0 +1,115 @@
+"""Packets made and read by scapy, which shares no code with the product."""
+
+import contextlib
+import json
+import socket
+import struct
+import time
+
+from scapy.layers.inet import IP, TCP
+from scapy.layers.inet6 import IPv6
+from scapy.layers.l2 import Ether
+from sockets import AF, PATIENCE, PORT
+
+from netns_lab.topology import UPLINK, VIP
+
+# On the client's link, but the client's kernel does not have them and so stays out of the way.
+PUPPET = {4: "192.0.2.99", 6: "2001:db8:c::99"}
+ETH_P_ALL, SO_RCVBUFFORCE = 3, 33
+SOL_PACKET, PACKET_STATISTICS, PACKET_VNET_HDR = 263, 6, 15
+
+
+def ip(source, destination, **fields):
+    return (IPv6 if ":" in source else IP)(src=source, dst=destination, **fields)
+
+
+def mac(host, interface=UPLINK):
+    return json.loads(host.run("ip", "-json", "link", "show", interface))[0]["address"]
+
+
+def send(host, *packets):
+    """Routes whole IP packets from a host."""
+    for packet in packets:
+        with host.entered():
+            raw = socket.socket(AF[packet.version], socket.SOCK_RAW, socket.IPPROTO_RAW)
+        with raw:
+            raw.sendto(bytes(packet), (packet.dst, 0))
+
+
+class Capture:
+    """All that crosses an interface from now on."""
+
+    def __init__(self, host, interface=UPLINK):
+        with host.entered():
+            self.socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)
+        self.socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 256 << 20)
+        self.socket.bind((interface, ETH_P_ALL))
+
+    def so_far(self):
+        packets = []
+        self.socket.setblocking(False)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                packets.append(Ether(self.socket.recv(200)))
+        _, missed = struct.unpack("II", self.socket.getsockopt(SOL_PACKET, PACKET_STATISTICS, 8))
+        assert not missed
+        return packets
+
+    def wait_for(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            self.socket.settimeout(max(deadline - time.monotonic(), 0.001))
+            if condition(packet := Ether(self.socket.recv(1 << 17))):
+                return packet
+
+
+def is_synack(packet):
+    return TCP in packet and packet[TCP].flags.S and packet[TCP].flags.A
+
+
+class Puppet:
+    """A client whose every segment the test writes."""
+
+    def __init__(self, lab, family, source_port=40000, *, timestamps=True, mss=1400, layers=None):
+        self.lab, self.family, self.source_port = lab, family, source_port
+        self.timestamps, self.mss, self.layers = timestamps, mss, layers
+        self.isn = 0xFFFFFF00  # so that its data wraps
+        self.synack = None
+        self.capture = Capture(lab.client)
+        lab.router.ip(f"neighbour replace {PUPPET[family]} dev client lladdr {mac(lab.client)}")
+
+    def segment(self, flags, seq, ack=0, options=(), data=b""):
+        header = TCP(
+            sport=self.source_port,
+            dport=PORT,
+            flags=flags,
+            seq=seq % 2**32,
+            ack=ack % 2**32,
+            window=60000,
+            options=list(options),
+        )
+        return (self.layers or ip(PUPPET[self.family], VIP[self.family])) / header / data
+
+    def syn(self):
+        options = [("MSS", self.mss), ("SAckOK", b""), ("WScale", 5)]
+        if self.timestamps:
+            options.append(("Timestamp", (1000, 0)))
+        send(self.lab.client, self.segment("S", self.isn, options=options))
+        self.synack = self.expect(is_synack)
+        return self.synack
+
+    def ack(self, offset=0, data=b"", flags="A", clock=1001):
+        """A segment after the SYN, not yet sent, at this offset in the client's data."""
+        options = []
+        if self.timestamps:
+            options = [("Timestamp", (clock, dict(self.synack.options)["Timestamp"][0]))]
+        return self.segment(flags, self.isn + 1 + offset, self.synack.seq + 1, options, data)
+
+    def send(self, *packets):
+        send(self.lab.client, *packets)
+
+    def expect(self, condition):
+        """The next segment for this client that meets the condition."""
+        return self.capture.wait_for(
+            lambda p: TCP in p and p[TCP].dport == self.source_port and condition(p[TCP])
+        )[TCP]
