@@ -155,7 +155,8 @@ class Lab:
         """Drops this share of packets each time they cross the router; tunnelled ones do twice."""
         if not 0 <= share <= 1:
             raise LabError(f"A share of packets is between 0 and 1, not {share}.")
-        self._replace_chain("lose", [f"numgen random mod 1000000 < {round(share * 1e6)} drop"])
+        rule = f"numgen random mod 1000000 offset 1 <= {round(share * 1e6)} drop"
+        self._replace_chain("lose", [rule] if share >= 1e-6 else [])
 
     def wire(self) -> Wire:
         listing = json.loads(self.router.run("nft", "--json", "list counters table inet lab"))

@@ -31,7 +31,7 @@ struct handshake {
 	__u32 clock_offset;
 	__u32 listener; /* index in `arriving` */
 	struct bpf_tcp_req_attrs attrs;
-	__u32 padding;
+	__u32 attempts;
 };
 
 /* An entry outlives the swap, so that a later segment can finish it if the copy is lost. */
@@ -59,6 +59,9 @@ struct {
 	__type(key, __u32);
 	__type(value, struct arrivals);
 } arriving SEC(".maps");
+
+/* See press_on(). */
+bool only_syns_retire;
 
 static __always_inline struct handshake *known_handshake(const struct flow *flow,
 							 struct tcp_request_sock *request)
@@ -177,18 +180,22 @@ static __always_inline bool answers_our_syn(const struct segment *reset)
 	       reset->ack == handshake->first_seq + 1;
 }
 
-/* The copy found the request socket alive: a firewall has dropped or is holding the reset. */
+/*
+ * The copy found the request socket alive, so a firewall has either dropped the reset or queued it
+ * for a process. If queued, the ACK will come out behind it, and a SYN would only start a new
+ * handshake. So send a SYN only once we know: on a second attempt, or if it has just worked.
+ */
 static __always_inline int press_on(struct __sk_buff *skb, const struct segment *seg,
 				    struct bpf_sock *sk, const struct handshake *handshake)
 {
 	struct bpf_sock *listener;
 	int verdict;
 
-	if (lap_of(skb) & LAP_AFTER_RESET) {
-		count(HANDSHAKES_HINDERED);
+	count(HANDSHAKES_HINDERED);
+	if (lap_of(skb) & LAP_AFTER_SYN)
+		only_syns_retire = false;
+	else if (only_syns_retire || handshake->attempts > 1)
 		return retire(skb, seg, sk, handshake, TCP_SYN);
-	}
-	/* The SYN too. If they wait in a queue, the ACK will come out of it behind them. */
 	listener = find_listener(skb, &seg->flow);
 	if (!listener)
 		return drop(DROPPED_KERNEL_ERROR);
@@ -231,6 +238,7 @@ static __always_inline int start_swap(struct __sk_buff *skb, const struct segmen
 		return try_later(skb, seg, DROPPED_ACCEPT_QUEUE_FULL);
 	if (__sync_val_compare_and_swap(&handshake->swapped, before, now) != before)
 		return try_later(skb, seg, DROPPED_HANDSHAKE_EARLY);
+	handshake->attempts++;
 	arrivals->last = now;
 	__sync_fetch_and_add(&arrivals->count, 1);
 	return retire(skb, seg, sk, handshake, TCP_RST);
@@ -285,5 +293,7 @@ static __noinline int resume_swap(struct __sk_buff *skb, const struct segment *s
 	}
 	if (!can_finish(seg, handshake->first_seq))
 		return drop(DROPPED_HANDSHAKE_EARLY);
+	if (lap_of(skb) & LAP_AFTER_SYN)
+		only_syns_retire = true;
 	return finish_swap(skb, seg, handshake, listener);
 }

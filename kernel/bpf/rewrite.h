@@ -48,8 +48,10 @@ __noinline int header_checksum(struct __sk_buff *skb, const struct segment *seg,
 	__be32 words[(sizeof(struct tcp_header) + MAX_OPTIONS_LEN) / 4] = {};
 	__u32 sum;
 
-	if (!seg || length < sizeof(struct tcp_header) || length > sizeof(words) ||
-	    bpf_skb_load_bytes(skb, seg->l4, words, length))
+	if (!seg || length > sizeof(words))
+		return -1;
+	barrier_var(length); /* or clang merges both bounds into a test that 6.12 cannot follow */
+	if (length < sizeof(struct tcp_header) || bpf_skb_load_bytes(skb, seg->l4, words, length))
 		return -1;
 	sum = bpf_csum_diff(NULL, 0, words, sizeof(words), bpf_htonl(PROTOCOL_TCP + length));
 	sum = bpf_csum_diff(NULL, 0, (__be32 *)&seg->flow, 2 * sizeof(struct address), sum);

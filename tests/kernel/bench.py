@@ -58,7 +58,9 @@ class Bench:
         self.local = self.role.node.address
         self.peer = config.node("n0").address
         with host.entered():
-            self.programs = Programs(self.role, queue_mark=queue_mark, has_conntrack=True, running={})
+            self.programs = Programs(
+                self.role, queue_mark=queue_mark, has_conntrack=True, running={}
+            )
         self.set_routes({node.address: 1 for node in nodes})
 
     def set_routes(self, routes):

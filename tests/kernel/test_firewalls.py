@@ -49,13 +49,15 @@ def test_a_strict_stateful_firewall(lab, paris, cluster, guarded, family, datapa
     lab.pin_syns(paris)
     pairs = [(connect(lab, family), accept(listener)) for _ in range(40)]
     for client, server in pairs:
-        assert_works(client, server)
+        assert_works(client, server, 300_000)
     # So they may idle for as long as any other connection.
-    assert tracked(paris, family) == [("ESTABLISHED", True)] * 40
+    wait_until(lambda: tracked(paris, family) == [("ESTABLISHED", True)] * 40, "long timeouts", 5)
     assert not lab.wire().resets
 
 
-def test_teardown_makes_conntrack_strict_again_and_cuts_nothing(lab, paris, running, guarded, family):
+def test_teardown_makes_conntrack_strict_again_and_cuts_nothing(
+    lab, paris, running, guarded, family
+):
     listener = listen(paris, family)
     pairs = [(connect(lab, family), accept(listener)) for _ in range(20)]
     assert all(is_homed(server) for _, server in pairs)
@@ -73,7 +75,9 @@ def test_teardown_leaves_conntrack_liberal_if_it_was(paris, cluster):
     assert paris.run("sysctl", "-n", BE_LIBERAL) == "1\n"
 
 
-def test_nothing_is_homed_once_somebody_makes_conntrack_strict(lab, paris, running, guarded, family):
+def test_nothing_is_homed_once_somebody_makes_conntrack_strict(
+    lab, paris, running, guarded, family
+):
     paris.sysctl({BE_LIBERAL: 0})
     assert_serves(lab, listen(paris, family), family, count=20)
     assert running.counters(paris)["unhomed_conntrack"] == 20
@@ -86,8 +90,9 @@ def test_a_firewall_that_drops_resets(lab, paris, running, family):
     )
     listener = listen(paris, family)
     lab.pin_syns(paris)
-    assert_serves(lab, listener, family)
+    assert_serves(lab, listener, family, count=10)
     assert running.counters(paris)["handshakes_hindered"]
+    assert sockets.kernel_counter(paris, "TcpExtTCPSynRetrans") <= 1  # only the first one waits
     assert not lab.wire().resets
 
 

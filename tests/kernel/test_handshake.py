@@ -34,7 +34,9 @@ def test_the_connection_has_the_options_that_it_would_have_without_us(lab, paris
 
 
 def test_a_client_without_options(lab, paris, running, family):
-    lab.client.sysctl({f"net.ipv4.tcp_{name}": 0 for name in ("timestamps", "sack", "window_scaling")})
+    lab.client.sysctl(
+        {f"net.ipv4.tcp_{name}": 0 for name in ("timestamps", "sack", "window_scaling")}
+    )
     listener = listen(paris, family)
     lab.pin_syns(paris)
     sockets.assert_serves(lab, listener, family)

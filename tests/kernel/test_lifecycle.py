@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -113,7 +114,7 @@ def test_a_stalled_daemon_counts_what_its_queue_could_not_hold(lab, tokyo, clust
     os.kill(pid, signal.SIGSTOP)
     stray = bytes(Puppet(lab, 4).segment("A", 1, ack=5))
     with lab.client.entered():
-        raw = sockets.socket.socket(sockets.AF[4], sockets.socket.SOCK_RAW, 255)
+        raw = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_RAW)
     for _ in range(10_000):
         raw.sendto(stray, (sockets.VIP[4], 0))
     os.kill(pid, signal.SIGCONT)
@@ -209,18 +210,21 @@ def test_teardown_leaves_the_host_as_found_and_connections_alive(
     assert snapshot(paris) == before
 
 
-def test_teardown_keeps_the_operators_rules_and_filters(lab, paris, cluster):
-    paris.run("iptables", *"-t raw -A PREROUTING -p udp -j DROP".split())
-    paris.run("ip6tables", *"-t raw -A OUTPUT -p udp -j DROP".split())
-    paris.run("tc", *"qdisc add dev eth0 clsact".split())
-    paris.run("tc", *"filter add dev eth0 ingress u32 match ip sport 40001 0xffff".split(),
-        *"action mirred egress mirror dev lo".split())
+def test_the_operators_rules_and_tc_filters_keep_running(lab, paris, cluster):
+    for command in (
+        "iptables -t raw -A PREROUTING -p udp -j DROP",
+        "ip6tables -t raw -A OUTPUT -p udp -j DROP",
+        "tc qdisc add dev eth0 clsact",
+        "tc filter add dev eth0 ingress u32 match ip sport 40001 0xffff "
+        "action mirred egress mirror dev lo",
+    ):
+        paris.run(*command.split())
     before = snapshot(paris)
     cluster.start("bpf-queue", [paris])
     with listen(paris, 4) as listener, connect(lab, 4, source_port=40001):
         assert is_homed(accept(listener))
-    [action] = json.loads(paris.run("tc", *"-json -stats actions list action mirred".split()))[1]["actions"]
-    assert action["stats"]["packets"] >= 2
+    listing = json.loads(paris.run("tc", "-json", "-stats", "actions", "list", "action", "mirred"))
+    assert listing[1]["actions"][0]["stats"]["packets"] >= 2
     cluster.teardown(paris)
     assert snapshot(paris) == before
 
@@ -299,17 +303,23 @@ def with_failing_ip6tables(tmp_path):
 
 def without_btf(tmp_path):
     (tmp_path / "empty").mkdir()
-    places = [p for p in ("/sys/kernel/btf", "/boot", "/usr/lib/modules", "/usr/lib/debug")]
+    places = ("/sys/kernel/btf", "/boot", "/usr/lib/modules", "/usr/lib/debug")
     return hiding(*((tmp_path / "empty", place) for place in places if Path(place).exists()))
 
 
 @pytest.mark.parametrize(
     ("handicap", "advice"),
     [
-        (lambda _: ("setpriv", "--bounding-set=-net_admin"), "lacks CAP_NET_ADMIN: run it with sudo"),
+        (
+            lambda _: ("setpriv", "--bounding-set=-net_admin"),
+            "lacks CAP_NET_ADMIN: run it with sudo",
+        ),
         (lambda _: ("unshare", "--user", "--map-root-user"), "as root on the host itself"),
         (lambda _: hiding(("/dev/null", library("libbpf.so.1"))), "apt install libbpf1"),
-        (lambda _: hiding(("/dev/null", library("libnetfilter_queue.so.1"))), "libnetfilter-queue1"),
+        (
+            lambda _: hiding(("/dev/null", library("libnetfilter_queue.so.1"))),
+            "libnetfilter-queue1",
+        ),
         (lambda _: hiding(("/dev/null", tool("iptables"))), "apt install iptables"),
         (without_btf, "CONFIG_DEBUG_INFO_BTF"),
         (without_the_kfunc, "boot Linux 6.9 or newer"),

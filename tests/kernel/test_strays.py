@@ -106,7 +106,10 @@ def test_a_leftover_socket_does_not_swallow_a_new_connection(
 ):
     old_listener, listener = listen(paris, family), listen(tokyo, family)
     if leftover == "SYN-RECV":
-        paris.nft("table inet t { chain c { type filter hook output priority 0; meta l4proto tcp drop; }; }")
+        paris.nft(
+            "table inet t { chain c { type filter hook output priority 0; "
+            "meta l4proto tcp drop; }; }"
+        )
         with sockets.tcp(lab.client, family) as client:
             client.bind(("", 40000))
             client.setblocking(False)
@@ -204,7 +207,9 @@ def test_a_service_can_be_a_prefix_with_a_range_of_ports(lab, paris, cluster, da
 
 
 def test_a_dual_stack_listener(lab, paris, running):
-    listener = listen(paris, 6, address="::", options=[(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)])
+    listener = listen(
+        paris, 6, address="::", options=[(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)]
+    )
     lab.pin_syns(paris)
     for syncookies in (1, 2):
         paris.sysctl({"net.ipv4.tcp_syncookies": syncookies})

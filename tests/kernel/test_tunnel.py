@@ -9,7 +9,18 @@ from bench import DROP, KEY, NEXT, REDIRECT, Bench
 from scapy.layers.inet import IP, TCP, UDP
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import GRE, Ether
-from wire import PACKET_VNET_HDR, PUPPET, SO_RCVBUFFORCE, SOL_PACKET, Capture, Puppet, ip, is_synack, mac, send
+from wire import (
+    PACKET_VNET_HDR,
+    PUPPET,
+    SO_RCVBUFFORCE,
+    SOL_PACKET,
+    Capture,
+    Puppet,
+    ip,
+    is_synack,
+    mac,
+    send,
+)
 
 from anycastd import keyfile
 from anycastd.core import gre
@@ -171,7 +182,9 @@ def test_a_super_packet_that_our_header_takes_past_65535_bytes_arrives(outer, fa
         # The most that the router passes on in one piece.
         lab.router.ip("link set tokyo gso_max_size 131072")
         length = 65521 if family == 4 else 65535
-        listener = sockets.listen(paris, family, options=[(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 20)])
+        listener = sockets.listen(
+            paris, family, options=[(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 20)]
+        )
         puppet = Puppet(lab, family, timestamps=False)
         puppet.syn()
         puppet.send(puppet.ack())

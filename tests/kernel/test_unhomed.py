@@ -153,7 +153,8 @@ def test_a_syn_proxy(lab, paris, running, family):
             chain raw { type filter hook prerouting priority raw;
                 iif eth0 tcp dport 80 tcp flags syn notrack; }
             chain input { type filter hook input priority filter;
-                tcp dport 80 ct state invalid,untracked synproxy mss 1400 wscale 7 timestamp sack-perm
+                tcp dport 80 ct state invalid,untracked \
+                    synproxy mss 1400 wscale 7 timestamp sack-perm
                 ct state invalid drop; }
         }""")
     assert_serves(lab, listen(paris, family), family)
@@ -164,7 +165,9 @@ def test_a_syn_that_came_by_an_interface_without_hooks(lab, paris, running, fami
     """The interface appears while the daemon is away; answers still leave by the old one."""
     running.stop(paris)
     lab.router.ip(f"link add late type veth peer eth1 netns {paris.namespace}", "link set late up")
-    paris.ip("address add 10.1.1.2/24 dev eth1", "address add fd01::2/64 dev eth1", "link set eth1 up")
+    paris.ip(
+        "address add 10.1.1.2/24 dev eth1", "address add fd01::2/64 dev eth1", "link set eth1 up"
+    )
     lab.router.ip("address add 10.1.1.1/24 dev late", "address add fd01::1/64 dev late")
     gateway = "10.1.1.2" if family == 4 else "fd01::2"
     lab.router.ip(f"route replace {VIP[family]} via {gateway} table 1001")

@@ -42,7 +42,13 @@ def test_the_key_derivation_is_part_of_the_wire_format():
 
 @pytest.mark.parametrize(
     ("mtu", "outer", "inner", "mss"),
-    [(1500, 4, 4, 1432), (1500, 4, 6, 1412), (1500, 6, 4, 1412), (1500, 6, 6, 1392), (9000, 4, 4, 3976)],
+    [
+        (1500, 4, 4, 1432),
+        (1500, 4, 6, 1412),
+        (1500, 6, 4, 1412),
+        (1500, 6, 6, 1392),
+        (9000, 4, 4, 3976),
+    ],
 )
 def test_largest_mss(mtu, outer, inner, mss):
     assert gre.largest_mss(mtu, outer, inner) == mss

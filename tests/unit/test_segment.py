@@ -58,7 +58,8 @@ def test_impossible_fields_are_malformed(packet):
         IP(frag=1) / TCP(),
         V6 / IPv6ExtHdrFragment(offset=1) / TCP(),
         V6 / IPv6ExtHdrRouting(segleft=1, addresses=["2001:db8::2"]) / TCP(),
-        V6 / (IPv6ExtHdrDestOpt() / IPv6ExtHdrDestOpt() / IPv6ExtHdrDestOpt())
+        V6
+        / (IPv6ExtHdrDestOpt() / IPv6ExtHdrDestOpt() / IPv6ExtHdrDestOpt())
         / (IPv6ExtHdrDestOpt() / IPv6ExtHdrDestOpt() / TCP()),
     ],
 )

@@ -1,0 +1,167 @@
+"""`anycast-lab` as a person uses it."""
+
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from netns_lab import Lab
+from netns_lab.host import NAMESPACES, wait_until
+from netns_lab.scenarios import SCENARIOS
+from netns_lab.workspace import ROOT
+
+LAB = (sys.executable, "-m", "netns_lab")
+
+
+def anycast_lab(*arguments, expect=0, before=()):
+    result = subprocess.run([*before, *LAB, *arguments], capture_output=True, text=True)
+    assert result.returncode == expect, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    return result.stdout + result.stderr
+
+
+def start(*arguments):
+    return subprocess.Popen(
+        [*LAB, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def lab_of(process):
+    """The name of the lab whose directory the process holds open."""
+    for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
+        if (target := Path(os.path.realpath(descriptor))).parent == ROOT:
+            return target.name
+    return None
+
+
+def inhabitants(name):
+    return [
+        int(pid)
+        for path in NAMESPACES.glob(f"anycast-lab.{name}.*")
+        for pid in subprocess.run(
+            ["ip", "netns", "pids", path.name], capture_output=True
+        ).stdout.split()
+    ]
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rsplit(")")[-1].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def remains(name):
+    return [*NAMESPACES.glob(f"anycast-lab.{name}.*"), *ROOT.glob(name)]
+
+
+def busy_lab(process):
+    """Waits until the process has a lab in which anycastd runs."""
+
+    def look():
+        name = lab_of(process)
+        return name and (ROOT / name / "lagos/run/control.sock").exists() and name
+
+    return wait_until(look, "the daemons", timeout=120)
+
+
+def test_list():
+    assert [line.split()[0] for line in anycast_lab("list").splitlines()] == list(SCENARIOS)
+
+
+def test_two_labs_run_at_once_and_print_their_tables():
+    runs = {name: start("run", "route-change", "--datapath", name) for name in ("bpf", "bpf-queue")}
+    for name, process in runs.items():
+        output, _ = process.communicate()
+        assert process.returncode == 0, output
+        rows = [line.split() for line in output.splitlines() if "IPv" in line]
+        assert [(row[0], row[-1]) for row in rows] == [("stock", "broke")] * 4 + [
+            (name, "held")
+        ] * 4
+        assert all(row[3:6] == ["10", "10", "0"] for row in rows[4:])
+
+
+@pytest.mark.parametrize(
+    "how", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda s: s.name
+)
+def test_an_interrupted_lab_removes_itself(how):
+    process = start("run", "server-first")
+    name = busy_lab(process)
+    pids = inhabitants(name)
+    assert pids
+
+    def insist():
+        os.killpg(process.pid, how)  # as a terminal does, and as often as an impatient person
+        return process.poll() is not None
+
+    wait_until(insist, "the lab to end")
+    assert process.returncode == 130
+    assert "Traceback" not in process.stdout.read()
+    assert not remains(name)
+    assert not [pid for pid in pids if is_alive(pid)]
+
+
+def test_ctrl_c_while_the_lab_is_being_built():
+    process = start("run", "split-path")
+    name = wait_until(lambda: lab_of(process), "the lab's directory")
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.wait(30) == 130
+    assert not remains(name)
+
+
+def test_clean_removes_what_a_crash_left_and_nothing_else():
+    process = start("run", "server-first")
+    name = busy_lab(process)
+    process.kill()
+    process.wait()
+    pids = inhabitants(name)
+    assert pids
+    with Lab() as living:
+        assert name in anycast_lab("clean")
+        assert len(remains(living.name)) == 6
+    assert not remains(name)
+    assert not [pid for pid in pids if is_alive(pid)]
+
+
+def test_up_exec_route_and_down():
+    name = f"test-{secrets.token_hex(4)}"
+    option = ("--name", name)
+
+    def on(host, *command, expect=0):
+        return anycast_lab("exec", *option, host, "--", *command, expect=expect)
+
+    anycast_lab("up", *option)
+    try:
+        assert "already" in anycast_lab("up", *option, expect=1)
+        anycast_lab("clean")
+        size = on(
+            "client", "curl", "-sSo/dev/null", "-w%{size_download}", "http://198.51.100.25/big"
+        )
+        assert size == str(16 << 20)
+        assert json.loads(on("tokyo", "anycastd", "status", "--json"))["node"] == "tokyo"
+        anycast_lab("route", *option, "lagos")
+        assert on("client", "curl", "-sS", "http://[2001:db8:a::25]/") == "lagos\n"
+        on("router", "sh", "-c", "exit 7", expect=7)
+        assert "name one of client, router, paris" in on("rome", "true", expect=1)
+        pids = inhabitants(name)
+    finally:
+        anycast_lab("down", *option)
+    assert not remains(name)
+    assert not [pid for pid in pids if is_alive(pid)]
+    assert "No lab named" in on("client", "true", expect=1)
+
+
+def test_mistakes_are_named():
+    assert "cannot name a lab" in anycast_lab("down", "--name", "../etc", expect=1)
+    assert "split-path" in anycast_lab("run", "splitpath", expect=2)
+    nobody = ("unshare", "--user", "--map-user=1000")
+    assert "use sudo" in anycast_lab("run", "split-path", expect=1, before=nobody)

@@ -1,0 +1,40 @@
+"""The package works when it is installed, far from the checkout."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def run(*command, cwd):
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_split_path_passes(tmp_path, source):
+    # A copy of the working tree, so that this tests what is about to be committed.
+    copy = tmp_path / "copy"
+    shutil.copytree(CHECKOUT, copy, ignore=shutil.ignore_patterns(".git", ".venv", "*.o", "dist"))
+    if source == "wheel":
+        run(sys.executable, "-m", "build", cwd=copy)  # by way of a source distribution
+        [requirement] = (copy / "dist").glob("anycast_tcp-*.whl")
+    else:
+        identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+        for command in (("init",), ("add", "."), (*identity, "commit", "--no-gpg-sign", "-m", "x")):
+            run("git", *command, cwd=copy)
+        requirement = f"git+file://{copy}"
+    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    run("env/bin/pip", "install", requirement, cwd=tmp_path)
+    shutil.rmtree(copy)
+
+    assert "Held: split-path." in run(
+        tmp_path / "env/bin/anycast-lab", "run", "split-path", cwd="/"
+    )
+    assert "version" in run(tmp_path / "env/bin/anycastd", "--version", cwd="/")
