@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import re
 import tomllib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -102,12 +103,18 @@ def _read_document(path: Path) -> dict[str, Any]:
         raise ConfigError(path, ["it is larger than 1 MiB, so it cannot be a cluster file"])
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(path, [f"line {line} is not UTF-8: save the file as UTF-8"]) from None
+    try:
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ConfigError(path, [f"it is not valid TOML: {error}"]) from None
+        mistake = f"it is not valid TOML: {error}"
+        if place := re.search(r"at line (\d+)", mistake):
+            # In ASCII, to show up what only looks like a space or a quote.
+            mistake += ": " + ascii(text.split("\n")[int(place[1]) - 1][:80])
+        raise ConfigError(path, [mistake]) from None
 
 
 class _Reader:

@@ -17,8 +17,10 @@ def show(value: object) -> str:
 def text(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError(f"{show(value)} is not text: put it in quotes")
-    if not value.strip() or not value.isprintable():
-        raise ValueError(f"{show(value)} is empty or holds a control character")
+    if not value.strip():
+        raise ValueError("it is empty: write a value between the quotes")
+    if not re.sub("[\u200c\u200d]", "", value).isprintable():  # joiners are part of some scripts
+        raise ValueError(f"{show(value)} holds a control character: remove it")
     return value.strip()
 
 

@@ -99,6 +99,7 @@ def test_other_spellings_mean_the_same(save, text, encoding):
         ("slots = 16", "slots = 12", "slots: 12 is not one of 2, 4, 8"),
         ("slots = 16", "slots = 2", "(tokyo), slot: with 2 slots, choose one from 0 to 1"),
         ("slots = 16", "slots = ", "not valid TOML: Invalid value (at line 4"),
+        ("slots = 16", "slots =\xa016", "column 8): 'slots =\\xa016'"),
         ("reset_hold = 5", "reset_hold = nan", "reset_hold: nan is not a number of seconds"),
         ("tunnel_mtu = 1500", "tunnel_mtu = 100", "from 576 to 65535"),
         ('"gre"', '"vxlan"', "this version has no 'vxlan'"),
