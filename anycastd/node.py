@@ -12,7 +12,7 @@ from pyroute2 import NetlinkError
 
 from anycastd.config import Config
 from anycastd.core import gre
-from anycastd.datapath import network, requirements
+from anycastd.datapath import ipvs, network, requirements
 from anycastd.datapath.choose import choose
 from anycastd.datapath.interface import Datapath, Role
 from anycastd.errors import Refusal
@@ -30,6 +30,7 @@ def run(config: Config, name: str, datapath_name: str, run_dir: Path) -> None:
     if config.secret is None:
         raise Refusal(f"This user may not read {config.key_file}: use sudo.")
     role = Role(config, node, gre.derive_key(config.secret), run_dir)
+    ipvs.require_no_overlap(role.view.services)
 
     # A stop waits until the hooks are wholly on or wholly off again.
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)

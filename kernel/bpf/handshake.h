@@ -32,6 +32,7 @@ struct handshake {
 	__u32 listener; /* index in `arriving` */
 	struct bpf_tcp_req_attrs attrs;
 	__u32 attempts;
+	__u64 is_arriving; /* counted in `arriving` */
 };
 
 /* An entry outlives the swap, so that a later segment can finish it if the copy is lost. */
@@ -49,7 +50,7 @@ struct {
 #define LISTENER_BITS 12
 
 struct arrivals {
-	__u64 last;
+	__u64 since; /* the count starts anew now and then, or lost copies would add up */
 	__s64 count;
 };
 
@@ -132,26 +133,24 @@ static __noinline int make_final_ack(struct __sk_buff *skb, const struct segment
 	return make_bare(skb, seg, TCP_ACK, handshake->first_seq);
 }
 
-static __always_inline void note_arrival(struct __sk_buff *skb, const struct handshake *handshake)
+/* Any segment may be the one that ends a swap, not only its copy. */
+static __always_inline void note_arrival(struct handshake *handshake)
 {
-	struct arrivals *arrivals;
+	struct arrivals *arrivals = bpf_map_lookup_elem(&arriving, &handshake->listener);
 
-	if (!(lap_of(skb) & LAP_OF_SWAP))
-		return;
-	arrivals = bpf_map_lookup_elem(&arriving, &handshake->listener);
-	if (arrivals && arrivals->count > 0)
+	if (__sync_lock_test_and_set(&handshake->is_arriving, false) && arrivals && arrivals->count > 0)
 		__sync_fetch_and_add(&arrivals->count, -1);
 }
 
 static __noinline int finish_swap(struct __sk_buff *skb, const struct segment *seg,
-				  const struct handshake *handshake, struct bpf_sock *listener)
+				  struct handshake *handshake, struct bpf_sock *listener)
 {
 	int verdict = settle_conntrack(skb, seg);
 	struct bpf_tcp_req_attrs attrs;
 
 	if (verdict != GO_ON)
 		return verdict;
-	note_arrival(skb, handshake);
+	note_arrival(handshake);
 	if (seg->seq != handshake->first_seq && make_final_ack(skb, seg, handshake))
 		return drop(DROPPED_KERNEL_ERROR);
 	attrs = attrs_of(handshake);
@@ -186,7 +185,7 @@ static __always_inline bool answers_our_syn(const struct segment *reset)
  * handshake. So send a SYN only once we know: on a second attempt, or if it has just worked.
  */
 static __always_inline int press_on(struct __sk_buff *skb, const struct segment *seg,
-				    struct bpf_sock *sk, const struct handshake *handshake)
+				    struct bpf_sock *sk, struct handshake *handshake)
 {
 	struct bpf_sock *listener;
 	int verdict;
@@ -232,14 +231,14 @@ static __always_inline int start_swap(struct __sk_buff *skb, const struct segmen
 		return drop(DROPPED_DEFERRED_ACCEPT);
 	if (room <= 0)
 		return drop(DROPPED_ACCEPT_QUEUE_FULL);
-	if (is_older(arrivals->last, SWAP_BUSY_NS))
-		arrivals->count = 0;
+	if (is_older(arrivals->since, SWAP_BUSY_NS))
+		*arrivals = (struct arrivals){ .since = now };
 	if (arrivals->count >= room)
 		return try_later(skb, seg, DROPPED_ACCEPT_QUEUE_FULL);
 	if (__sync_val_compare_and_swap(&handshake->swapped, before, now) != before)
 		return try_later(skb, seg, DROPPED_HANDSHAKE_EARLY);
 	handshake->attempts++;
-	arrivals->last = now;
+	handshake->is_arriving = true;
 	__sync_fetch_and_add(&arrivals->count, 1);
 	return retire(skb, seg, sk, handshake, TCP_RST);
 }
@@ -288,6 +287,7 @@ static __noinline int resume_swap(struct __sk_buff *skb, const struct segment *s
 	    is_older(handshake->swapped, SWAP_VALID_NS))
 		return GO_ON;
 	if (seg->flags & TCP_RST) {
+		note_arrival(handshake);
 		bpf_map_delete_elem(&handshakes, &seg->flow);
 		return deliver(DELIVERED_LOCAL);
 	}

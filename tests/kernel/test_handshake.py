@@ -10,8 +10,9 @@ from scapy.layers.inet import TCP, IPOption_NOP, fragment
 from scapy.layers.inet6 import IPv6ExtHdrDestOpt
 from scapy.layers.l2 import ARP, Ether
 from sockets import PLAN, accept, assert_works, connect, is_homed, listen, receive, tcp_info
-from wire import PUPPET, Capture, Puppet, ip, is_synack, mac
+from wire import PUPPET, Capture, Puppet, ip, is_synack, mac, send
 
+from anycastd.datapath import hooks
 from netns_lab.host import wait_until
 from netns_lab.topology import VIP
 
@@ -144,6 +145,31 @@ def test_a_wrong_ack_number_makes_no_connection(lab, paris, running, family):
     assert is_homed(accept(listener))
 
 
+def send_at_once(lab, paris, packets):
+    """In one batch, as a NIC would: the router holds them for want of a neighbour."""
+    paris.sysctl({"net.ipv4.conf.eth0.arp_ignore": 8})
+    paris.ip(f"neighbour replace 10.0.1.1 dev eth0 lladdr {mac(lab.router, 'paris')}")
+    answer = ARP(op="is-at", psrc="10.0.1.2", pdst="10.0.1.1", hwsrc=mac(paris))
+    answer = bytes(Ether(src=mac(paris), dst=mac(lab.router, "paris")) / answer)
+    link = Capture(paris).socket
+    lab.router.ip("neighbour flush dev paris")
+    send(lab.client, *packets)
+    link.send(answer)
+    paris.sysctl({"net.ipv4.conf.eth0.arp_ignore": 0})
+
+
+def test_a_swap_that_the_first_data_finishes_frees_its_place(lab, paris, running):
+    listener = listen(paris, 4)
+    puppets = [Puppet(lab, 4, 40000 + i) for i in range(8)]
+    for puppet in puppets:
+        puppet.syn()
+    send_at_once(lab, paris, [s for p in puppets for s in (p.ack(), p.ack(0, b"GET"))])
+    assert [receive(accept(listener), 3) for _ in puppets] == [b"GET"] * 8
+    with paris.entered():
+        arriving = hooks.running_maps()["arriving"]
+    assert not any(memoryview(arriving.get(i)).cast("q")[1] for i in range(4096))
+
+
 def test_sixteen_final_acks_at_once_for_five_places(lab, paris, running):
     """The clients then stay silent, so only a SYN-ACK's retransmission can bring the others in."""
     listener = listen(paris, 4, backlog=64)
@@ -152,17 +178,7 @@ def test_sixteen_final_acks_at_once_for_five_places(lab, paris, running):
         puppet.syn()
     listener.listen(4)
 
-    # The router holds the ACKs for want of a neighbour, and lets all go when the answer comes.
-    paris.sysctl({"net.ipv4.conf.eth0.arp_ignore": 8})
-    paris.ip(f"neighbour replace 10.0.1.1 dev eth0 lladdr {mac(lab.router, 'paris')}")
-    answer = ARP(op="is-at", psrc="10.0.1.2", pdst="10.0.1.1", hwsrc=mac(paris))
-    answer = bytes(Ether(src=mac(paris), dst=mac(lab.router, "paris")) / answer)
-    acks, link = [puppet.ack() for puppet in puppets], Capture(paris).socket
-    lab.router.ip("neighbour flush dev paris")
-    puppets[0].send(*acks)
-    link.send(answer)
-    paris.sysctl({"net.ipv4.conf.eth0.arp_ignore": 0})
-
+    send_at_once(lab, paris, [puppet.ack() for puppet in puppets])
     wait_until(lambda: sockets.states(paris).count("ESTAB") == 5, "the accept queue to fill")
     assert sockets.states(paris).count("SYN-RECV") == 11
     listener.listen(64)

@@ -1,0 +1,31 @@
+"""Services that IPVS passes on to servers which answer the client directly.
+
+Their connections have no socket here, and no answer passes the hooks to show that they are served
+elsewhere. So all their segments would look like strays.
+"""
+
+import re
+from ipaddress import ip_address
+from pathlib import Path
+
+from anycastd.core.services import Address, ServiceTable
+from anycastd.errors import Refusal
+
+_LISTING = Path("/proc/thread-self/net/ip_vs")
+_VIRTUAL_SERVER = re.compile(r"^TCP +\[?([0-9A-Fa-f:]+)\]?:([0-9A-F]{4}) .*\n((?: +->.*\n)*)", re.M)
+
+
+def require_no_overlap(services: ServiceTable) -> None:
+    if _LISTING.exists() and (found := first_overlap(_LISTING.read_text(), services)):
+        raise Refusal(
+            f"IPVS balances port {found[1]} of {found[0]} by direct routing or a tunnel, which the "
+            "hooks would break: take it out of the cluster file."
+        )
+
+
+def first_overlap(listing: str, services: ServiceTable) -> tuple[Address, int] | None:
+    for address, port, servers in _VIRTUAL_SERVER.findall(listing):
+        packed = bytes.fromhex(address.replace(":", ""))
+        if re.search("Route|Tunnel", servers) and services.covers(packed, int(port, 16)):
+            return ip_address(packed), int(port, 16)
+    return None

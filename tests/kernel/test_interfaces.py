@@ -1,0 +1,132 @@
+"""Nodes that are not just one Ethernet interface with a public address."""
+
+import fcntl
+import os
+import select
+import struct
+import threading
+
+import pytest
+import sockets
+from sockets import assert_serves, listen
+
+from netns_lab.topology import VIP
+
+TUNSETIFF, IFF_TUN, IFF_NO_PI = 0x400454CA, 0x1, 0x1000
+
+
+def open_tun(host, name):
+    with host.entered():
+        device = os.open("/dev/net/tun", os.O_RDWR)
+    fcntl.ioctl(device, TUNSETIFF, struct.pack("16sH22x", name.encode(), IFF_TUN | IFF_NO_PI))
+    return device
+
+
+def readdress(lab, node, interface):
+    """Gives the node's addresses and routes to another interface."""
+    for family, length in ((4, 24), (6, 64)):
+        address = lab.address(node, family)
+        node.ip(
+            f"link set {interface} up",
+            f"address add {address}/{length} dev {interface}",
+            f"route replace default via {address[:-1]}1 dev {interface}",
+        )
+
+
+@pytest.fixture
+def headerless(lab):
+    """Each node's link to the router becomes a pair of tun devices, with a thread as the cable."""
+    other_end = {}
+    for number, node in enumerate(lab.nodes, 1):
+        node.ip("link delete eth0")
+        near, far = open_tun(lab.router, node.name), open_tun(node, "tun0")
+        other_end |= {near: far, far: near}
+        readdress(lab, node, "tun0")
+        for family, length in ((4, 24), (6, 64)):
+            lab.router.ip(
+                f"link set {node.name} up",
+                f"address add {lab.address(node, family)[:-1]}1/{length} dev {node.name}",
+                f"route add {VIP[family]} dev {node.name} table {1000 + number}",
+            )
+    done = threading.Event()
+
+    def carry():
+        while not done.is_set():
+            for device in select.select(other_end, [], [], 0.05)[0]:
+                os.write(other_end[device], os.read(device, 2000))
+
+    cable = threading.Thread(target=carry)
+    cable.start()
+    yield
+    done.set()
+    cable.join()
+    for device in other_end:
+        os.close(device)
+
+
+def assert_rescued(lab, cluster, families=(4, 6)):
+    paris, tokyo = lab.nodes
+    lab.pin_syns(paris)
+    for family in families:
+        with listen(paris, family) as listener:
+            assert_serves(lab, listener, family)
+    assert cluster.counters(tokyo)["tunnel_sent"]
+    assert not lab.wire().resets
+
+
+def test_interfaces_without_a_link_header(lab, cluster, headerless, datapath):
+    cluster.start(datapath)
+    assert_rescued(lab, cluster)
+
+
+@pytest.mark.parametrize("kind", ["bridge", "macvlan"])
+@pytest.mark.parametrize("syncookies", [1, 2])
+def test_a_device_stacked_on_the_uplink(lab, cluster, kind, syncookies):
+    for node in lab.nodes:
+        node.sysctl({"net.ipv4.tcp_syncookies": syncookies})
+        node.ip("address flush dev eth0 scope global")
+        if kind == "bridge":
+            node.ip("link add top type bridge mcast_snooping 0", "link set eth0 master top")
+        else:
+            node.ip("link add top link eth0 type macvlan")
+        readdress(lab, node, "top")
+    cluster.start("bpf")
+    assert_rescued(lab, cluster)
+
+
+def test_nodes_behind_one_to_one_nat(lab, cluster, datapath):
+    text, rules = cluster.file.read_text(), ""
+    for number, node in enumerate(lab.nodes, 1):
+        private, public = lab.address(node, 4), f"203.0.113.{number}"
+        text = text.replace(f'"{private}"', f'"{public}"\nbind = "{private}"')
+        rules += f"ip daddr {public} ip daddr set {private}; "
+        rules += f"ip saddr {private} ip saddr set {public}; "
+    cluster.file.write_text(text)
+    lab.router.nft(
+        f"table ip t {{ chain c {{ type filter hook prerouting priority 0; {rules}}}; }}"
+    )
+    cluster.start(datapath)
+    assert_rescued(lab, cluster)
+
+
+def test_a_cluster_can_mix_datapaths(lab, paris, tokyo, cluster, family):
+    cluster.start("bpf", [paris])
+    cluster.start("bpf-queue", [tokyo])
+    for owner in lab.nodes:
+        lab.pin_syns(owner)
+        with listen(owner, family) as listener:
+            assert_serves(lab, listener, family)
+    assert all(cluster.counters(node)["tunnel_received"] for node in lab.nodes)
+
+
+def test_a_device_that_moves_into_a_container_is_left_alone_there(lab, paris, tokyo, running):
+    running.teardown(tokyo)
+    running.stop(paris)
+    tokyo.ip("link delete eth0")
+    paris.ip(f"link set eth0 netns {tokyo.namespace}")
+    tokyo.ip(
+        "link set eth0 up", "address add 10.0.1.2/24 dev eth0", "route add default via 10.0.1.1"
+    )
+    listener = listen(tokyo, 4)
+    pairs = [(sockets.connect(lab, 4), sockets.accept(listener)) for _ in range(10)]
+    assert not all(sockets.is_homed(server) for _, server in pairs)
