@@ -108,7 +108,7 @@ def status(as_json: bool, run_dir: Path) -> None:
 @main.command()
 @_run_dir_option
 def teardown(run_dir: Path) -> None:
-    """Stop the daemon, if it lives, and undo all that it did to the host."""
+    """Stop the daemon and undo all that it did to the host."""
     from anycastd.teardown import teardown
 
     click.echo("Torn down." if teardown(run_dir) else "There was nothing to tear down.")

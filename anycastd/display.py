@@ -26,7 +26,8 @@ def range_plan(config: Config) -> str:
         [
             f"{plan.slots} slots of {len(plan.home_range(0)) >> 20} MiB, {len(nodes)} in use. "
             f"An ISN keeps {plan.entropy_bits} unpredictable bits, and a connection\n"
-            f"sends at least {plan.bytes_before_high_water >> 20} MiB before the high-water mark.",
+            f"sends at least {plan.bytes_before_high_water >> 20} MiB before the high-water mark "
+            f"and {plan.bytes_at_home >> 20} MiB before it leaves its range.",
             _table([("SLOT", "NODE", "ADDRESS", "HOME RANGE", "START WINDOW", "MARK"), *nodes]),
             _table([("SERVICE", "PORTS", "NAME"), *services]),
         ]
@@ -37,7 +38,7 @@ def status(report: Mapping[str, Any]) -> str:
     summary = [
         ("node", f"{report['node']} (slot {report['slot']})"),
         ("ready", "yes" if report["ready"] else "no"),
-        ("synced", "yes" if report["synced"] else "no"),
+        ("synced", "yes" if report["synced"] else "no (this version does not talk to its peers)"),
         ("datapath", report["datapath"]),
         ("interfaces", ", ".join(report["interfaces"])),
         ("tunnel MTU", str(report["tunnel_mtu"])),
@@ -49,6 +50,8 @@ def status(report: Mapping[str, Any]) -> str:
     parts = [_table(summary)]
     if peers:
         parts.append(_table([("PEER", "SLOT", "ADDRESS", "STATE"), *peers]))
+    if relayed := [(end["address"], str(end["port"])) for end in report["relayed"]]:
+        parts.append(_table([("RELAYED, SO NOT RESCUED", "PORT"), *relayed]))
     if counters:
         parts.append(_table([("COUNTER", "VALUE"), *counters]))
     return "\n\n".join(parts)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import trio
-from pyroute2 import NetlinkError
 
 from anycastd.config import Config
 from anycastd.core import gre
@@ -20,10 +19,11 @@ from anycastd.ops import control_server, rundir
 
 log = logging.getLogger(__name__)
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SURVEY_INTERVAL = 1.0  # at least, in seconds: a host with full BGP tables never stops changing
 
 
+@network.netlink_errors_as_os_errors()
 def run(config: Config, name: str, datapath_name: str, run_dir: Path) -> None:
     node = config.node(name)
     requirements.require_privileges()
@@ -33,7 +33,7 @@ def run(config: Config, name: str, datapath_name: str, run_dir: Path) -> None:
     ipvs.require_no_overlap(role.view.services)
 
     # A stop waits until the hooks are wholly on or wholly off again.
-    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     with rundir.claim(run_dir) as claim, contextlib.closing(network.Changes()) as changes:
         found = _survey(role)
         if not found.has_local_address:
@@ -78,8 +78,8 @@ class _Daemon:
         self._network = found
 
     async def serve(self, listener: socket.socket, changes: network.Changes) -> None:
-        with trio.open_signal_receiver(*_STOP_SIGNALS) as signals:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+        with trio.open_signal_receiver(*_SIGNALS) as signals:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._datapath.serve)
                 nursery.start_soon(self._follow_network, changes)
@@ -91,9 +91,10 @@ class _Daemon:
                     self._datapath.name,
                     ", ".join(self._datapath.hooked_interfaces()),
                 )
-                await anext(signals)
+                while await anext(signals) == signal.SIGHUP:
+                    log.warning("SIGHUP is ignored: restart the daemon to apply a changed file.")
                 nursery.cancel_scope.cancel()
-        log.info("Stopped. The hooks stay on until `anycastd teardown`.")
+        log.info("Stopped. Unless `anycastd teardown` did this, the hooks stay on.")
 
     async def _follow_network(self, changes: network.Changes) -> None:
         is_current = True
@@ -107,9 +108,11 @@ class _Daemon:
         try:
             found = _survey(self._role)
             self._datapath.follow(found)
-        except (OSError, NetlinkError) as error:
+        except OSError as error:
             log.warning("Could not follow a change of the network, and will try again: %s", error)
             return False
+        if (mtu := self._role.tunnel_mtu(found)) != self._role.tunnel_mtu(self._network):
+            log.warning("The tunnel's MTU is now %d; all nodes need the same.", mtu)
         self._network = found
         return True
 
@@ -128,6 +131,10 @@ class _Daemon:
             "peers": [
                 {"name": peer.name, "slot": slot, "address": str(peer.address), "state": "unknown"}
                 for slot, peer in role.peers.items()
+            ],
+            "relayed": [
+                {"address": str(address), "port": port}
+                for address, port in self._datapath.relayed()
             ],
             "announced": 0,
             "learned": 0,

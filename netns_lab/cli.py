@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import signal
 import subprocess
@@ -163,15 +164,17 @@ def up(name: str, stock: bool, setup: runner.Setup) -> None:
         lab.keep()
     option = "" if name == "default" else f" --name {name}"
     node = lab.nodes[0].name
+    me = sys.argv[0] if sys.argv[0].endswith("anycast-lab") else "anycast-lab"
+    me = f"sudo {me}" if "SUDO_USER" in os.environ else me
     hint = f"run --config {lab.directory}/cluster.toml --node {node}" if stock else "status"
     click.echo(
         f"The lab is up: client, router, {', '.join(host.name for host in lab.nodes)}.\n"
         f"The router sprays {VIP[4]} and {VIP[6]} over the nodes.\n"
         f"Files and logs are in {lab.directory}. Try:\n\n"
-        f"  anycast-lab exec{option} client -- curl -o /dev/null {traffic.url(4, path)}\n"
-        f"  anycast-lab exec{option} {node} -- anycastd {hint}\n"
-        f"  anycast-lab route{option} {node}\n"
-        f"  anycast-lab down{option}"
+        f"  {me} exec{option} client -- curl -o /dev/null {traffic.url(4, path)}\n"
+        f"  {me} exec{option} {node} -- anycastd {hint}\n"
+        f"  {me} route{option} {node}\n"
+        f"  {me} down{option}"
     )
 
 
@@ -201,8 +204,12 @@ def execute(name: str, host: str, command: tuple[str, ...]) -> None:
 def route(name: str, nodes: tuple[str, ...], lose: float) -> None:
     """Route the VIPs of a lab that is up to one NODE, or spray them over several or all."""
     lab = Lab.find(name)
-    lab.spray([lab.host(node) for node in nodes])
+    if math.isnan(lose):
+        raise click.BadParameter("nan is not in the range 0<=x<=100.", param_hint="--lose")
+    hosts = [lab.host(node) for node in nodes] or lab.nodes
+    lab.spray(hosts)
     lab.lose(lose / 100)
+    click.echo(f"The VIPs go to {', '.join(host.name for host in hosts)}; {lose:g}% is lost.")
 
 
 @main.command()

@@ -91,7 +91,7 @@ class Lab:
         """A lab that was kept."""
         workspace = Workspace(name)
         if not workspace.is_kept:
-            raise LabError(f"No lab named {name} is up: start one with `anycast-lab up`.")
+            raise LabError(f"No lab named {name} is up: start it with `up --name {name}`.")
         return cls(Layout(**json.loads((workspace.directory / "layout.json").read_text())), name)
 
     def __enter__(self) -> Self:

@@ -42,6 +42,11 @@ class RangePlan:
         """What a connection can send below the high-water mark, wherever it starts."""
         return self.high_water(0) - len(self.start_window(0))
 
+    @property
+    def bytes_at_home(self) -> int:
+        """What a connection can send inside its range, wherever it starts."""
+        return len(self.home_range(0)) - len(self.start_window(0))
+
     def slot_of(self, number: int) -> int:
         return number % SPACE >> self.range_bits
 

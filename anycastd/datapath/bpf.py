@@ -1,6 +1,7 @@
 """The two datapaths whose hooks are eBPF programs."""
 
 import logging
+import os
 import socket
 from collections import Counter
 from collections.abc import Collection
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import trio
 
+from anycastd.core.services import Address
 from anycastd.datapath import conntrack, counters, firewall, hooks, removal, requirements
 from anycastd.datapath.forwarder import Forwarder
 from anycastd.datapath.interface import Role
@@ -17,7 +19,7 @@ from anycastd.datapath.network import Network
 from anycastd.datapath.nfqueue import StrayQueue
 from anycastd.datapath.programs import Programs
 from anycastd.errors import Refusal, Unsupported
-from anycastd.ops import rundir
+from anycastd.ops.process import Process
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +36,13 @@ class BpfDatapath:
         running = hooks.running_maps()
         self._adopting = bool(running)
         self._ledger = Ledger.read(running["ledger"]) if running else Ledger()
-        if running:
-            rundir.require_no_rival(Path(self._ledger.run_dir), role.run_dir)
+        if running and (rival := self._ledger.living_daemon()):
+            raise self._ledger.refuse_rival(rival)
+        identity = [role.config.slots, role.node.slot, role.tunnel_key]
+        self._has_new_identity = self._adopting and identity != self._ledger.identity
         self._ledger.run_dir = str(role.run_dir)
+        self._ledger.process = list(Process.find(os.getpid()) or ())
+        self._ledger.identity = identity
         self._queued_families = queued_families
 
         mark = firewall.MARK if queued_families else 0
@@ -64,6 +70,11 @@ class BpfDatapath:
             raise
         if self._adopting:
             log.info("Took over the hooks that were on.")
+        if self._has_new_identity:
+            log.warning(
+                "This node's slot, the number of slots or the key has changed: "
+                "strays will be lost until all nodes agree."
+            )
         if not self._has_conntrack:
             log.warning(
                 "eBPF cannot reach conntrack on this kernel, so connections that a firewall "
@@ -106,6 +117,9 @@ class BpfDatapath:
 
     def hooked_interfaces(self) -> list[str]:
         return [name for index, name in socket.if_nameindex() if hooks.is_hooked(index)]
+
+    def relayed(self) -> list[tuple[Address, int]]:
+        return self._programs.relayed()
 
     def counters(self) -> dict[str, int]:
         return dict.fromkeys(counters.ALL, 0) | self._programs.counters()

@@ -34,6 +34,7 @@ KERNEL = (
     "unhomed_syncookies_off",
     "unhomed_translated",
     "unhomed_conntrack",
+    "unhomed_firewall",
     "unhomed_syn_unseen",
     "handshakes_completed",
     "handshakes_hindered",

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from anycastd.config import Config, Node
 from anycastd.core.decision import View
-from anycastd.core.services import ServiceTable
+from anycastd.core.services import Address, ServiceTable
 from anycastd.datapath.network import Network
 
 
@@ -51,5 +51,8 @@ class Datapath(Protocol):
         """Does the daemon's share of the work, if it has one, until cancelled."""
 
     def hooked_interfaces(self) -> list[str]: ...
+
+    def relayed(self) -> list[tuple[Address, int]]:
+        """Service ports that the hooks leave alone, because NAT or a proxy answers for them."""
 
     def counters(self) -> dict[str, int]: ...

@@ -1,5 +1,6 @@
 """The parts of the system's libbpf that we use, through ctypes. A failed call raises OSError."""
 
+import contextlib
 import ctypes
 import errno
 import functools
@@ -122,12 +123,23 @@ class Map(_Descriptor):
         self._describe(info := _MapInfo())
         self.name: str = info.name.decode()
         self._key_size: int = info.key_size
+        self._max_entries: int = info.max_entries
         self.value_size: int = info.value_size
 
     def get(self, key: bytes | int, copies: int = 1) -> bytes:
         value = ctypes.create_string_buffer(self.value_size * copies)
         call("bpf_map_lookup_elem", self.fd, self._key(key), value)
         return value.raw
+
+    def keys(self) -> list[bytes]:
+        found: list[bytes] = []
+        key = ctypes.create_string_buffer(self._key_size)
+        # Bounded, because the walk starts again whenever its key is deleted.
+        with contextlib.suppress(FileNotFoundError):
+            for _ in range(self._max_entries):
+                call("bpf_map_get_next_key", self.fd, found[-1] if found else None, key)
+                found.append(key.raw)
+        return list(dict.fromkeys(found))
 
     def sum_over_cpus(self, key: int) -> int:
         return sum(memoryview(self.get(key, call("libbpf_num_possible_cpus"))).cast("Q"))

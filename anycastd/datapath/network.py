@@ -3,9 +3,11 @@
 pyroute2's calls block and its async API needs asyncio, so under trio call `survey` in a thread.
 """
 
+import contextlib
 import errno
+import os
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from ipaddress import ip_address
 from typing import Any
@@ -39,12 +41,21 @@ class Network:
     mtu: int  # the least on the way to any peer
 
 
+@contextlib.contextmanager
+def netlink_errors_as_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except NetlinkError as error:
+        raise OSError(error.code, os.strerror(error.code), "netlink") from error
+
+
 def namespace_cookie() -> int:
     """Names this network namespace; no other has had the number since the machine booted."""
     with socket.socket(socket.AF_UNIX) as probe:
         return memoryview(probe.getsockopt(socket.SOL_SOCKET, _SO_NETNS_COOKIE, 8)).cast("Q")[0]
 
 
+@netlink_errors_as_os_errors()
 def survey(local: Address, peers: Iterable[Address]) -> Network:
     with IPRoute() as netlink:
         links = {link["index"]: link for link in netlink.get_links()}

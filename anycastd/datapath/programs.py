@@ -6,6 +6,7 @@ import operator
 import secrets
 import struct
 from collections.abc import Mapping
+from ipaddress import ip_address
 from pathlib import Path
 
 from anycastd.core import gre
@@ -33,6 +34,7 @@ _ADOPTED = (
 
 _SETTINGS = struct.Struct("=Q16sI4sIIII")
 _SERVICE_KEY = struct.Struct("=II16s")
+_SERVICE_END = struct.Struct("=16x16s2x2sI")  # of a flow
 _INDEX = struct.Struct("=I")
 _PEER = struct.Struct("=16sII")
 _LIMITS = struct.Struct("=IHH")
@@ -69,6 +71,7 @@ class Programs:
             self.by_hook = {hook: file.program(name) for hook, name in NAMES.items()}
             self.ledger = file.map("ledger")
             self._counters = file.map("counters")
+            self._relayed = file.map("relayed")
             self._peers = file.map("peers")
             self._limits = file.map(".data.limits")
 
@@ -101,6 +104,12 @@ class Programs:
 
     def counters(self) -> dict[str, int]:
         return {name: self._counters.sum_over_cpus(i) for i, name in enumerate(counters.KERNEL)}
+
+    def relayed(self) -> list[tuple[Address, int]]:
+        return [
+            (ip_address(address[: 4 if family == 4 else 16]), int.from_bytes(port))
+            for address, port, family in map(_SERVICE_END.unpack, self._relayed.keys())
+        ]
 
     def _settings(self, queue_mark: int, has_conntrack: bool) -> bytes:
         role = self._role

@@ -11,7 +11,6 @@ from anycastd.core.services import has_port
 from anycastd.datapath import conntrack, firewall, hooks
 from anycastd.datapath.ledger import Ledger
 from anycastd.datapath.libbpf import TCX_EGRESS, TCX_INGRESS, Map
-from anycastd.ops import rundir
 
 # Two retransmissions of a SYN-ACK, after which even a deferred accept goes ahead, and a margin.
 _HANDSHAKE_PATIENCE = 5.0
@@ -27,7 +26,10 @@ def remove_hooks(run_dir: Path) -> bool:
     if not maps:
         return False
     ledger = Ledger.read(maps["ledger"])
-    rundir.require_no_rival(Path(ledger.run_dir), run_dir)
+    if daemon := ledger.living_daemon():
+        if ledger.run_dir != str(run_dir):
+            raise ledger.refuse_rival(daemon)
+        daemon.join_and_stop()  # its run directory was deleted
     # A client that has seen a folded ISN needs the ingress hook until its handshake is over.
     hooks.detach(TCX_EGRESS, hooks.all_interfaces())
     _await_handshakes(maps)

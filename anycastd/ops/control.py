@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from anycastd.errors import Refusal
-from anycastd.ops.rundir import CONTROL_SOCKET
+from anycastd.ops import rundir
 
 PATIENCE = 5.0  # seconds, on both sides
 _MAX_ANSWER = 16 << 20
@@ -20,7 +20,7 @@ def socket_address(run_dir: Path) -> Iterator[str]:
     """Goes through a descriptor, because a socket's address holds only 108 bytes of path."""
     directory = os.open(run_dir, os.O_PATH | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{directory}/{CONTROL_SOCKET}"
+        yield f"/proc/self/fd/{directory}/{rundir.CONTROL_SOCKET}"
     finally:
         os.close(directory)
 
@@ -36,10 +36,15 @@ def ask(run_dir: Path, command: str) -> dict[str, Any]:
     except PermissionError:
         raise Refusal(f"Only root may use the control socket in {run_dir}: use sudo.") from None
     except (OSError, ValueError):
-        raise Refusal(
-            f"No daemon answers in {run_dir}: start one with `anycastd run`, "
-            "or name its directory with --run-dir."
-        ) from None
+        raise Refusal(f"No daemon answers in {run_dir}{_explain_silence(run_dir)}.") from None
     if "error" in answer:
         raise Refusal(answer["error"])
     return answer
+
+
+def _explain_silence(run_dir: Path) -> str:
+    if (pid := rundir.holder(run_dir)) is not None:
+        return f": one (pid {pid}) is starting or stuck"
+    if rundir.is_signed(run_dir):
+        return ", but the last one left its hooks on: `run` takes them over, `teardown` ends them"
+    return ": start one with `anycastd run`, or name its directory with --run-dir"

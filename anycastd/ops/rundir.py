@@ -14,7 +14,7 @@ from anycastd.errors import Refusal
 DEFAULT = Path("/run/anycastd")
 CONTROL_SOCKET = "control.sock"
 
-_LOCK = "lock"
+_LOCK = "anycastd.lock"
 _FLOCK = struct.Struct("hhqqi")  # type, whence, start, length, pid
 
 
@@ -42,13 +42,12 @@ def holder(path: Path) -> int | None:
     return None if kind == fcntl.F_UNLCK else int(pid)
 
 
-def require_no_rival(theirs: Path, ours: Path) -> None:
-    """The hooks belong to a network namespace, which so has room for one daemon."""
-    if theirs != ours and (pid := holder(theirs)) is not None:
-        raise Refusal(
-            f"An anycastd (pid {pid}) is running in this network namespace with "
-            f"--run-dir {theirs}: stop it first, or use that directory."
-        )
+def is_signed(path: Path) -> bool:
+    """Whether a daemon has put its hooks on from here, and nobody has torn them down."""
+    try:
+        return bool(json.loads((path / _LOCK).read_text())["boot"] == boot_id())
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 class Claim:

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * What the daemon tells us about the cluster; anycastd/datapath/tables.py writes it. Every load
+ * What the daemon tells us about the cluster; anycastd/datapath/programs.py writes it. Every load
  * makes these afresh (but for the ledger), so swapping the programs swaps the configuration whole.
  */
 #pragma once

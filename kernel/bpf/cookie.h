@@ -20,6 +20,9 @@
 #define MSS_CHOICES 4
 #define MAX_FIRST_FLIGHT 65535 /* a SYN-ACK's window is never scaled */
 
+/* Like GO_ON, but the segment looks like one that overtook the first. Other segments do by chance. */
+#define MAYBE_EARLY (-3)
+
 #define CLOCK_BITS 22
 #define CLOCK_MASK ((1U << CLOCK_BITS) - 1)
 #define COOKIE_SERVER_SCALE_SHIFT 4
@@ -129,7 +132,7 @@ static __noinline __u32 read_cookie_options(struct __sk_buff *skb, const struct 
 
 static __always_inline bool may_echo_cookie(const struct segment *seg)
 {
-	return (seg->flags & (TCP_ACK | TCP_RST)) == TCP_ACK && cookies_outstanding();
+	return (seg->flags & (TCP_ACK | TCP_RST)) == TCP_ACK;
 }
 
 static __noinline int accept_cookie(struct __sk_buff *skb, const struct segment *seg,
@@ -140,7 +143,7 @@ static __noinline int accept_cookie(struct __sk_buff *skb, const struct segment 
 	bool early = false;
 	__u64 epoch;
 
-	if (!may_echo_cookie(seg) || fold(cookie) != cookie)
+	if (!may_echo_cookie(seg) || fold(cookie) != cookie || !cookies_outstanding())
 		return GO_ON;
 	epoch = current_epoch();
 	options = read_cookie_options(skb, seg, &attrs);
@@ -161,30 +164,37 @@ static __noinline int accept_cookie(struct __sk_buff *skb, const struct segment 
 		early |= ((MSS_CHOICES - index) & start_window_mask()) <=
 			 (MAX_FIRST_FLIGHT + 1) * MSS_CHOICES;
 	}
-	return early ? drop(DROPPED_HANDSHAKE_EARLY) : GO_ON;
+	return early ? MAYBE_EARLY : GO_ON;
 }
 
-/* For the handshakes that we left unhomed, whose listener may be one that we cannot find. */
-static __noinline bool echoes_kernel_cookie(const struct segment *seg)
+/*
+ * For the handshakes that are not homed. A listener knows whether it has sent cookies, also past our
+ * hook or before we were loaded. Without one (TPROXY hides it), we go by those that we saw.
+ */
+static __noinline bool echoes_kernel_cookie(const struct segment *seg, struct bpf_sock *listener)
 {
 	struct tcp_header tcp = {
 		.source = seg->flow.client_port,
 		.destination = seg->flow.service_port,
 		.seq = bpf_htonl(seg->seq),
 		.ack = bpf_htonl(seg->ack),
+		.flags = seg->flags,
 	};
+	union {
+		struct ipv6_header v6;
+		struct ipv4_header v4;
+	} ip = { .v6 = { .source = seg->flow.client, .destination = seg->flow.service } };
 
-	if (!may_echo_cookie(seg))
+	if (!may_echo_cookie(seg) || (!listener && !cookies_outstanding()))
 		return false;
+	ip.v4.version_length = seg->flow.family << 4;
 	if (seg->flow.family == IPV4) {
-		struct ipv4_header ip = { .source = seg->flow.client.words[0],
-					  .destination = seg->flow.service.words[0] };
-
-		return !bpf_tcp_raw_check_syncookie_ipv4((void *)&ip, (void *)&tcp);
-	} else {
-		struct ipv6_header ip = { .source = seg->flow.client,
-					  .destination = seg->flow.service };
-
-		return !bpf_tcp_raw_check_syncookie_ipv6((void *)&ip, (void *)&tcp);
+		ip.v4.source = seg->flow.client.words[0];
+		ip.v4.destination = seg->flow.service.words[0];
 	}
+	if (listener)
+		return !bpf_tcp_check_syncookie(listener, &ip, sizeof(ip), (void *)&tcp, sizeof(tcp));
+	if (seg->flow.family == IPV4)
+		return !bpf_tcp_raw_check_syncookie_ipv4((void *)&ip, (void *)&tcp);
+	return !bpf_tcp_raw_check_syncookie_ipv6((void *)&ip, (void *)&tcp);
 }

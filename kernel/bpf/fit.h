@@ -70,15 +70,13 @@ static __noinline void remember_closed(const struct flow *flow, __u32 oldest, __
 	bpf_map_delete_elem(&handshakes, flow);
 }
 
-/* The server aborts a connection. Its socket is unhashed already, but still owns the packet. */
+/* A reset on its way out is the server's abort if the connection's own socket sends it. */
 static __always_inline void note_abort(struct __sk_buff *skb, const struct segment *reset)
 {
-	struct bpf_sock *sk = skb->sk;
+	struct tcp_sock *tcp = sender_of(skb);
 	struct ack_window window;
-	struct tcp_sock *tcp;
 
-	if (!sk || !(sk = bpf_sk_fullsock(sk)) || sk->dst_port != reset->flow.client_port ||
-	    !(tcp = bpf_skc_to_tcp_sock(sk)))
+	if (!tcp || ((struct sock_common *)tcp)->skc_dport != reset->flow.client_port)
 		return;
 	window = window_of(tcp);
 	remember_closed(&reset->flow, window.oldest, window.newest, false);
@@ -143,7 +141,9 @@ static __always_inline int meet_socket(struct __sk_buff *skb, const struct segme
 	verdict = resume_swap(skb, seg, sk);
 	if (verdict == GO_ON)
 		verdict = meet_closed(seg);
-	return verdict == GO_ON ? accept_cookie(skb, seg, sk) : verdict;
+	if (verdict != GO_ON)
+		return verdict;
+	return echoes_kernel_cookie(seg, sk) ? deliver(DELIVERED_LOCAL) : accept_cookie(skb, seg, sk);
 }
 
 __noinline int try_local(struct __sk_buff *skb, const struct segment *seg)
@@ -160,11 +160,11 @@ __noinline int try_local(struct __sk_buff *skb, const struct segment *seg)
 	} else {
 		verdict = meet_closed(seg);
 	}
-	if (verdict != GO_ON)
+	if (verdict != GO_ON && verdict != MAYBE_EARLY)
 		return verdict;
-	if (echoes_kernel_cookie(seg))
+	if (echoes_kernel_cookie(seg, NULL))
 		return deliver(DELIVERED_LOCAL);
-	if (is_relayed(&seg->flow) || arrives_translated(skb, &seg->flow))
+	if (is_relayed(&seg->flow) || arrives_translated(skb, &seg->flow) || is_routed_on(skb, seg))
 		return deliver(DELIVERED_TRANSLATED);
-	return GO_ON;
+	return verdict == MAYBE_EARLY ? drop(DROPPED_HANDSHAKE_EARLY) : GO_ON;
 }

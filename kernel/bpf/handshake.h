@@ -15,6 +15,7 @@
 
 #include "conntrack.h"
 #include "counters.h"
+#include "hindrance.h"
 #include "rewrite.h"
 #include "sockets.h"
 
@@ -35,7 +36,7 @@ struct handshake {
 	__u64 is_arriving; /* counted in `arriving` */
 };
 
-/* An entry outlives the swap, so that a later segment can finish it if the copy is lost. */
+/* An entry lasts until its socket speaks, so that a later segment can stand in for a lost copy. */
 struct {
 	__uint(type, BPF_MAP_TYPE_LRU_HASH);
 	__uint(max_entries, MAX_HANDSHAKES);
@@ -60,9 +61,6 @@ struct {
 	__type(key, __u32);
 	__type(value, struct arrivals);
 } arriving SEC(".maps");
-
-/* See press_on(). */
-bool only_syns_retire;
 
 static __always_inline struct handshake *known_handshake(const struct flow *flow,
 							 struct tcp_request_sock *request)
@@ -127,8 +125,7 @@ static __noinline int make_final_ack(struct __sk_buff *skb, const struct segment
 	send_round(skb, seg, 0);
 	/* With the SYN's timestamp, or the overtaken segments would seem too old. */
 	parse_options(skb, seg, &options);
-	if (options.tsval_at &&
-	    bpf_skb_store_bytes(skb, options.tsval_at, &tsval, sizeof(tsval), BPF_F_RECOMPUTE_CSUM))
+	if (options.tsval_at && store_received(skb, options.tsval_at, &tsval))
 		return -1;
 	return make_bare(skb, seg, TCP_ACK, handshake->first_seq);
 }
@@ -157,6 +154,21 @@ static __noinline int finish_swap(struct __sk_buff *skb, const struct segment *s
 	if (assign_new_socket(skb, listener, &attrs))
 		return drop(DROPPED_KERNEL_ERROR);
 	return deliver(HANDSHAKES_COMPLETED);
+}
+
+/*
+ * The new socket has sent something, so the swap worked. Its entry must go before the socket does, or
+ * a duplicate of the client's first segment would make the connection a second time.
+ */
+static __always_inline void note_socket_speaks(const struct flow *flow)
+{
+	struct handshake *handshake = bpf_map_lookup_elem(&handshakes, flow);
+
+	if (!handshake)
+		return;
+	if (handshake->swapped)
+		note_swap_worked();
+	bpf_map_delete_elem(&handshakes, flow);
 }
 
 /* A reset retires a request socket, and so does a second SYN inside its window. */
@@ -192,8 +204,8 @@ static __always_inline int press_on(struct __sk_buff *skb, const struct segment 
 
 	count(HANDSHAKES_HINDERED);
 	if (lap_of(skb) & LAP_AFTER_SYN)
-		only_syns_retire = false;
-	else if (only_syns_retire || handshake->attempts > 1)
+		note_syn_hindered();
+	else if (hindrance.only_syns_retire || handshake->attempts > 1)
 		return retire(skb, seg, sk, handshake, TCP_SYN);
 	listener = find_listener(skb, &seg->flow);
 	if (!listener)
@@ -203,14 +215,22 @@ static __always_inline int press_on(struct __sk_buff *skb, const struct segment 
 	return verdict;
 }
 
-static __always_inline bool is_deferred(const struct segment *seg, struct tcp_request_sock *request,
-					struct tcp_sock *listener)
+/* The kernel does not know that we dropped an ACK, and gives up on the client all the sooner. */
+static __always_inline bool is_deferred(struct __sk_buff *skb, const struct segment *seg,
+					struct tcp_request_sock *request, struct tcp_sock *tcp)
 {
-	__u32 limit = ((struct inet_connection_sock *)listener)->icsk_accept_queue.rskq_defer_accept;
+	struct inet_connection_sock *listener = (struct inet_connection_sock *)tcp;
 	__u32 timeouts = BPF_CORE_READ_BITFIELD(&request->req.req, num_timeout);
+	__u32 retries;
 
-	return timeouts < limit && timeouts < MAX_DEFERRED_TIMEOUTS && !payload_length(seg) &&
-	       !(seg->flags & TCP_FIN) && seg->seq == request->rcv_isn + 1;
+	if (timeouts >= listener->icsk_accept_queue.rskq_defer_accept || payload_length(seg) ||
+	    seg->flags & TCP_FIN || seg->seq != request->rcv_isn + 1)
+		return false;
+	retries = listener->icsk_syn_retries;
+	barrier_var(retries); /* the verifier wants two loads, not one from either of two types */
+	if (!retries)
+		retries = kernel_net(skb)->ipv4.sysctl_tcp_synack_retries;
+	return timeouts < MAX_DEFERRED_TIMEOUTS && timeouts + 1 < retries;
 }
 
 static __always_inline int start_swap(struct __sk_buff *skb, const struct segment *seg,
@@ -227,7 +247,7 @@ static __always_inline int start_swap(struct __sk_buff *skb, const struct segmen
 		return drop(DROPPED_KERNEL_ERROR);
 	if (before && !is_older(before, SWAP_BUSY_NS))
 		return try_later(skb, seg, DROPPED_HANDSHAKE_EARLY);
-	if (is_deferred(seg, request, listener))
+	if (is_deferred(skb, seg, request, listener))
 		return drop(DROPPED_DEFERRED_ACCEPT);
 	if (room <= 0)
 		return drop(DROPPED_ACCEPT_QUEUE_FULL);
@@ -294,6 +314,6 @@ static __noinline int resume_swap(struct __sk_buff *skb, const struct segment *s
 	if (!can_finish(seg, handshake->first_seq))
 		return drop(DROPPED_HANDSHAKE_EARLY);
 	if (lap_of(skb) & LAP_AFTER_SYN)
-		only_syns_retire = true;
+		hindrance.only_syns_retire = true;
 	return finish_swap(skb, seg, handshake, listener);
 }

@@ -59,7 +59,7 @@ int anycastd_in(struct __sk_buff *skb)
 	struct segment seg;
 	int fault, verdict;
 
-	if (!family || skb->pkt_type != PACKET_HOST)
+	if (!family || !is_for_host(skb))
 		return HOOK_NEXT;
 	fault = parse(skb, &seg, family, link_header_length(skb), skb->len);
 	verdict = is_for_tunnel(&seg) ? receive_from_peer(skb, &seg, fault) : screen(&seg, fault);
@@ -79,33 +79,36 @@ int anycastd_in(struct __sk_buff *skb)
 	return seg.fragment ? deliver(DELIVERED_FRAGMENT) : route_stray(skb, &seg);
 }
 
+static __always_inline int send_reset(struct __sk_buff *skb, const struct segment *seg)
+{
+	if (answers_our_syn(seg))
+		return HOOK_DROP;
+	if (answers_straggler(seg))
+		return drop(DROPPED_NEEDLESS_RESET);
+	note_abort(skb, seg);
+	return HOOK_NEXT;
+}
+
 SEC("tc")
 int anycastd_out(struct __sk_buff *skb)
 {
 	__u32 family = family_to_handle(skb);
-	bool forwarded = skb->ingress_ifindex;
+	struct tcp_sock *sender;
 	struct segment seg;
 
 	if (!family || parse(skb, &seg, family, link_header_length(skb), skb->len) || !seg.has_ports)
 		return HOOK_NEXT;
-	if (!(seg.flags & (TCP_SYN | TCP_RST)) && !forwarded)
+	/* Of a connection's ordinary segments, only the first few interest us. */
+	if (!(seg.flags & (TCP_SYN | TCP_RST)) && (!(sender = sender_of(skb)) || sender->bytes_acked))
 		return HOOK_NEXT;
 	reverse(&seg.flow);
 	if (!is_service(&seg.flow))
 		return HOOK_NEXT;
 
-	if (forwarded) {
-		if (!leaves_translated(skb))
-			note_relayed(&seg.flow);
-		return seg.flags & TCP_SYN ? deliver(UNHOMED_TRANSLATED) : HOOK_NEXT;
-	}
-	if (seg.flags & TCP_RST) {
-		if (answers_our_syn(&seg))
-			return HOOK_DROP;
-		if (answers_straggler(&seg))
-			return drop(DROPPED_NEEDLESS_RESET);
-		note_abort(skb, &seg);
-		return HOOK_NEXT;
-	}
-	return seg.flags & TCP_ACK ? send_synack(skb, &seg) : HOOK_NEXT;
+	if (seg.flags & TCP_RST)
+		return send_reset(skb, &seg);
+	if (seg.flags & TCP_SYN)
+		return seg.flags & TCP_ACK ? send_synack(skb, &seg) : HOOK_NEXT;
+	note_socket_speaks(&seg.flow);
+	return HOOK_NEXT;
 }

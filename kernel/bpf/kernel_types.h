@@ -29,6 +29,7 @@
 struct netns_ipv4 {
 	__u8 sysctl_tcp_syncookies;
 	__u8 sysctl_tcp_ecn;
+	__u8 sysctl_tcp_synack_retries;
 };
 
 struct nf_tcp_net {
@@ -60,12 +61,21 @@ struct net_device {
 
 struct sk_buff {
 	struct net_device *dev;
+	struct sock *sk;
 	unsigned long _nfct;
 	__u8 ip_summed : 2;
 };
 
+struct in6_addr {
+	__be32 words[4];
+};
+
 struct sock_common {
 	__u16 skc_num;
+	__be16 skc_dport;
+	__be32 skc_rcv_saddr;
+	struct in6_addr skc_v6_rcv_saddr;
+	possible_net_t skc_net;
 	struct sock *skc_listener;
 	__u32 skc_tw_snd_nxt;
 };
@@ -74,6 +84,7 @@ struct sock {
 	struct sock_common __sk_common;
 	__u32 sk_ack_backlog;
 	__u32 sk_max_ack_backlog;
+	__u32 sk_mark;
 };
 
 struct request_sock_queue {
@@ -82,6 +93,7 @@ struct request_sock_queue {
 
 struct inet_connection_sock {
 	struct request_sock_queue icsk_accept_queue;
+	__u8 icsk_syn_retries;
 };
 
 struct tcp_sock {
@@ -104,6 +116,7 @@ struct inet_request_sock {
 	struct request_sock req;
 	__u16 snd_wscale : 4, rcv_wscale : 4, tstamp_ok : 1, sack_ok : 1, wscale_ok : 1, ecn_ok : 1,
 		smc_ok : 1;
+	__u32 ir_mark;
 };
 
 struct tcp_request_sock {

@@ -25,6 +25,14 @@ static __always_inline __u32 lap_of(struct __sk_buff *skb)
 	return (tag & LAP_TAG_MASK) == LAP_TAG ? tag & ~LAP_TAG_MASK : 0;
 }
 
+/* A lap judges the MAC address again, and a bridge or a bond also takes those of its ports. */
+static __always_inline bool is_for_host(struct __sk_buff *skb)
+{
+	if (skb->pkt_type == PACKET_OTHERHOST && lap_of(skb))
+		return !bpf_skb_change_type(skb, PACKET_HOST);
+	return skb->pkt_type == PACKET_HOST;
+}
+
 /* Returns 0 if a copy is on its way. */
 __noinline int send_round(struct __sk_buff *skb, const struct segment *seg, __u32 story)
 {

@@ -9,6 +9,7 @@
 
 #define PACKET_HOST 0
 #define PACKET_BROADCAST 1
+#define PACKET_OTHERHOST 3
 
 #define ETHERNET_LEN 14
 #define ETHERTYPE_IPV4 0x0800
@@ -118,6 +119,11 @@ static __always_inline __be16 ethertype_of(__u32 family)
 	return family == IPV4 ? bpf_htons(ETHERTYPE_IPV4) : bpf_htons(ETHERTYPE_IPV6);
 }
 
+static __always_inline __u32 ip_header_length(__u32 family)
+{
+	return family == IPV4 ? sizeof(struct ipv4_header) : sizeof(struct ipv6_header);
+}
+
 /* The daemon hooks only devices that have an Ethernet header or none. */
 static __always_inline __u32 link_header_length(struct __sk_buff *skb)
 {
@@ -135,6 +141,15 @@ static __always_inline __u32 payload_length(const struct segment *seg)
 static __always_inline bool has_ack_number(const struct segment *seg)
 {
 	return seg->flags & TCP_ACK && !(seg->flags & TCP_RST && seg->ack == 0);
+}
+
+static __always_inline bool same_address(const volatile struct address *a, const struct address *b)
+{
+	__u32 differences = 0;
+
+	for (int i = 0; i < 4; i++)
+		differences |= a->words[i] ^ b->words[i];
+	return !differences;
 }
 
 static __always_inline void reverse(struct flow *flow)

@@ -1,12 +1,18 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Service ports that something other than our own TCP answers for: a machine that we route to, or
- * a SYN proxy. Their connections fit no socket here and would all look like strays, so we leave
- * such a port to the stack, as if we were not loaded.
+ * Service ports that something other than a plain local socket answers for: NAT, a proxy in the
+ * kernel, or a machine that we route to. Their segments fit no socket and would all look like strays,
+ * so we leave such a port to the stack, as if we were not loaded.
+ *
+ * The whole port, not each connection: conntrack's zones hide entries from us, a flush loses them,
+ * and stateless NAT has none.
  */
 #pragma once
 
 #include "packet.h"
+
+#define ADDRESS_FAMILY_IPV4 2
+#define ADDRESS_FAMILY_IPV6 10
 
 #define MAX_RELAYED 4096
 #define RELAYED_QUIET_NS (600 * NS_PER_S)
@@ -53,4 +59,23 @@ static __noinline void note_not_relayed(const struct flow *flow)
 
 	if (seen && is_older(*seen, RELAYED_QUIET_NS))
 		bpf_map_delete_elem(&relayed, &key);
+}
+
+/* Whether the address is another machine's, to which this host would route the packet. */
+static __noinline bool is_routed_on(struct __sk_buff *skb, const struct segment *seg)
+{
+	struct bpf_fib_lookup route = {
+		.family = seg->flow.family == IPV4 ? ADDRESS_FAMILY_IPV4 : ADDRESS_FAMILY_IPV6,
+		.l4_protocol = PROTOCOL_TCP,
+		.sport = seg->flow.client_port,
+		.dport = seg->flow.service_port,
+		.ifindex = skb->ifindex,
+	};
+	long result;
+
+	__builtin_memcpy(route.ipv6_src, &seg->flow.client, sizeof(route.ipv6_src));
+	__builtin_memcpy(route.ipv6_dst, &seg->flow.service, sizeof(route.ipv6_dst));
+	result = bpf_fib_lookup(skb, &route, sizeof(route), 0);
+	return result == BPF_FIB_LKUP_RET_SUCCESS || result == BPF_FIB_LKUP_RET_NO_NEIGH ||
+	       result == BPF_FIB_LKUP_RET_FRAG_NEEDED || result == BPF_FIB_LKUP_RET_UNSUPP_LWT;
 }

@@ -7,6 +7,10 @@
 #define CHECKSUM_NONE 0
 #define CHECKSUM_COMPLETE 2
 
+/* Keeps up the sum over the whole packet that some devices pass along. */
+#define store_received(skb, at, value) \
+	bpf_skb_store_bytes(skb, at, value, sizeof(*(value)), BPF_F_RECOMPUTE_CSUM)
+
 static __always_inline __u32 checksum_offset(const struct segment *seg)
 {
 	return seg->l4 + offsetof(struct tcp_header, checksum);
@@ -81,7 +85,7 @@ static __always_inline long cut_at(struct __sk_buff *skb, const struct segment *
 	if (seg->flow.family == IPV6) {
 		at = seg->l3 + offsetof(struct ipv6_header, payload_length);
 		new = bpf_htons(end - seg->l3 - sizeof(struct ipv6_header));
-		return bpf_skb_store_bytes(skb, at, &new, sizeof(new), BPF_F_RECOMPUTE_CSUM);
+		return store_received(skb, at, &new);
 	}
 	/* These two changes cancel out in a device's sum over the whole packet. */
 	at = seg->l3 + offsetof(struct ipv4_header, total_length);
@@ -91,33 +95,48 @@ static __always_inline long cut_at(struct __sk_buff *skb, const struct segment *
 	       bpf_l3_csum_replace(skb, seg->l3 + offsetof(struct ipv4_header, checksum), old, new, 2);
 }
 
+/* Makes room for the MSS option in a segment that has neither options nor payload. */
+static __always_inline long make_room(struct __sk_buff *skb, const struct segment *seg, __u32 end)
+{
+	if (end <= skb->len || !bpf_skb_change_tail(skb, end, 0))
+		return 0;
+	/* Out of a tunnel; see cut_at(). This helper inserts behind the fixed IP header. */
+	if (seg->l4 - seg->l3 != ip_header_length(seg->flow.family))
+		return -1;
+	return bpf_skb_adjust_room(skb, end - skb->len, BPF_ADJ_ROOM_NET, 0);
+}
+
 /*
- * Turns a received segment into one with no payload, and these flags and sequence number. Only an
- * ACK keeps its options: a timestamp can make a request socket refuse a reset.
+ * Turns a received segment into one with no payload, and one flag and this sequence number. Only an
+ * ACK keeps its options: a timestamp can make a request socket refuse a reset. A SYN gets an MSS,
+ * without which many firewalls take it for an attack.
  */
-__noinline int make_bare(struct __sk_buff *skb, const struct segment *seg, __u32 flags, __u32 seq)
+__noinline int make_bare(struct __sk_buff *skb, const struct segment *seg, __u32 flag, __u32 seq)
 {
 	struct tcp_header tcp;
+	__be32 mss;
 	__u32 length;
 	int checksum;
 
 	if (!seg)
 		return -1;
-	length = flags & TCP_ACK ? seg->header_length : sizeof(tcp);
+	mss = bpf_htonl(OPTION_MSS << 24 | sizeof(mss) << 16 | least_mss(seg->flow.family));
+	length = flag == TCP_ACK ? seg->header_length :
+				   sizeof(tcp) + (flag == TCP_SYN ? sizeof(mss) : 0);
 	tcp = (struct tcp_header){
 		.source = seg->flow.client_port,
 		.destination = seg->flow.service_port,
 		.seq = bpf_htonl(seq),
-		.ack = flags & TCP_ACK ? bpf_htonl(seg->ack) : 0,
+		.ack = flag == TCP_ACK ? bpf_htonl(seg->ack) : 0,
 		.data_offset = length / 4 << 4,
-		.flags = flags,
+		.flags = flag,
 		.window = bpf_htons(seg->window),
 	};
-	if (cut_at(skb, seg, seg->l4 + length) ||
-	    bpf_skb_store_bytes(skb, seg->l4, &tcp, sizeof(tcp), BPF_F_RECOMPUTE_CSUM))
+	if (make_room(skb, seg, seg->l4 + length) || cut_at(skb, seg, seg->l4 + length) ||
+	    store_received(skb, seg->l4, &tcp) ||
+	    (flag == TCP_SYN && store_received(skb, seg->l4 + sizeof(tcp), &mss)))
 		return -1;
 	checksum = header_checksum(skb, seg, length);
 	tcp.checksum = checksum;
-	return checksum < 0 || bpf_skb_store_bytes(skb, checksum_offset(seg), &tcp.checksum,
-						   sizeof(tcp.checksum), BPF_F_RECOMPUTE_CSUM);
+	return checksum < 0 || store_received(skb, checksum_offset(seg), &tcp.checksum);
 }

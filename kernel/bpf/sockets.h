@@ -28,6 +28,14 @@ static __noinline struct bpf_sock *find_listener(struct __sk_buff *skb, const st
 	return sk;
 }
 
+/* The connection that sends this packet, even if it is unhashed already. */
+static __always_inline struct tcp_sock *sender_of(struct __sk_buff *skb)
+{
+	struct bpf_sock *sk = skb->sk;
+
+	return sk && (sk = bpf_sk_fullsock(sk)) ? bpf_skc_to_tcp_sock(sk) : NULL;
+}
+
 /* A plain number, which unlike a pointer that the verifier follows can be hashed. */
 static __always_inline struct sock *listener_address(struct tcp_request_sock *request)
 {

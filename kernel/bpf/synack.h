@@ -39,11 +39,12 @@ static __noinline enum counter judge_listener(struct __sk_buff *skb, const struc
 
 /* Whether the request socket holds something that the kfunc cannot give to the new socket. */
 static __always_inline bool swap_would_lose(struct __sk_buff *skb, const struct segment *seg,
-					    struct tcp_request_sock *request)
+					    struct tcp_request_sock *request, struct sock *listener)
 {
 	struct inet_request_sock *inet = &request->req;
 
-	return inet->req.mss < least_mss(seg->flow.family) || BPF_CORE_READ(inet, req.saved_syn) ||
+	return inet->ir_mark != listener->sk_mark || /* tcp_fwmark_accept took it from the SYN */
+	       inet->req.mss < least_mss(seg->flow.family) || BPF_CORE_READ(inet, req.saved_syn) ||
 	       BPF_CORE_READ_BITFIELD(inet, smc_ok) ||
 	       (bpf_core_field_exists(request->accecn_ok) && request->accecn_ok) ||
 	       (BPF_CORE_READ_BITFIELD(inet, ecn_ok) && !kernel_net(skb)->ipv4.sysctl_tcp_ecn);
@@ -57,10 +58,14 @@ static __noinline enum counter judge_request(struct __sk_buff *skb, const struct
 	if (is_mptcp(listener))
 		return UNHOMED_MPTCP;
 	/* TPROXY: the final ACK would not find this listener. */
-	if (((struct sock *)listener)->__sk_common.skc_num != bpf_ntohs(seg->flow.service_port))
+	if (((struct sock *)listener)->__sk_common.skc_num != bpf_ntohs(seg->flow.service_port)) {
+		note_relayed(&seg->flow);
 		return UNHOMED_TRANSLATED;
-	if (swap_would_lose(skb, seg, request))
+	}
+	if (swap_would_lose(skb, seg, request, (struct sock *)listener))
 		return UNHOMED_OPTIONS;
+	if (homing_is_paused())
+		return UNHOMED_FIREWALL;
 	if (!take_syn_note(seg))
 		return UNHOMED_SYN_UNSEEN;
 	return judge_listener(skb, &seg->flow);
@@ -91,6 +96,9 @@ static __always_inline int home_cookie(struct __sk_buff *skb, const struct segme
 
 	if (!note.word)
 		return deliver(UNHOMED_SYN_UNSEEN);
+	note_not_relayed(&seg->flow);
+	if (is_relayed(&seg->flow)) /* nothing tells whose cookie this is */
+		return deliver(UNHOMED_TRANSLATED);
 	if (mss < least_mss(seg->flow.family))
 		return deliver(UNHOMED_OPTIONS);
 	outcome = judge_listener(skb, &seg->flow);
@@ -99,6 +107,34 @@ static __always_inline int home_cookie(struct __sk_buff *skb, const struct segme
 	if (issue_cookie(skb, seg, options, mss, note.window_scale))
 		return drop(DROPPED_KERNEL_ERROR);
 	return deliver(HOMED_COOKIE);
+}
+
+/* For a SYN-ACK that no plain local socket has sent. */
+static __noinline int leave_port_alone(const struct segment *seg, enum counter reason)
+{
+	note_relayed(&seg->flow);
+	return deliver(reason);
+}
+
+/*
+ * The SYN-ACK's flow has no socket of its own. If its sender has the same port and address, the
+ * listener has just closed; otherwise something has rewritten the packet.
+ */
+static __always_inline int leave_unmatched(struct __sk_buff *skb, const struct segment *seg)
+{
+	struct sock_common *sender = (struct sock_common *)kernel_skb(skb)->sk;
+	struct address address = {};
+
+	if (!sender || sender->skc_num != bpf_ntohs(seg->flow.service_port) ||
+	    sender->skc_net.net->net_cookie != settings.namespace)
+		return leave_port_alone(seg, UNHOMED_TRANSLATED);
+	if (seg->flow.family == IPV4)
+		address.words[0] = sender->skc_rcv_saddr;
+	else if (bpf_core_field_exists(sender->skc_v6_rcv_saddr))
+		bpf_core_read(&address, sizeof(address), &sender->skc_v6_rcv_saddr);
+	if (!same_address(&address, &seg->flow.service))
+		return leave_port_alone(seg, UNHOMED_TRANSLATED);
+	return deliver(UNHOMED_TRANSLATED);
 }
 
 static __always_inline int home(struct __sk_buff *skb, const struct segment *seg,
@@ -112,7 +148,7 @@ static __always_inline int home(struct __sk_buff *skb, const struct segment *seg
 		return deliver(UNHOMED_MPTCP);
 	if (sk->state != BPF_TCP_LISTEN)
 		return deliver(UNHOMED_FAST_OPEN);
-	return skb->sk ? deliver(UNHOMED_TRANSLATED) : home_cookie(skb, seg, options);
+	return skb->sk ? leave_unmatched(skb, seg) : home_cookie(skb, seg, options);
 }
 
 __noinline int send_synack(struct __sk_buff *skb, const struct segment *seg)
@@ -123,23 +159,25 @@ __noinline int send_synack(struct __sk_buff *skb, const struct segment *seg)
 
 	if (!seg)
 		return HOOK_NEXT;
-	/* A cookie is the only SYN-ACK that the stack sends on behalf of no socket. */
+	if (leaves_translated(skb))
+		return leave_port_alone(seg, UNHOMED_TRANSLATED);
+	/* Forwarded. Without the note it is a peer's that is passing through, or forged. */
+	if (skb->ingress_ifindex)
+		return take_syn_note(seg) ? leave_port_alone(seg, UNHOMED_TRANSLATED) : HOOK_NEXT;
+	if (!settings.has_conntrack && tracked_as(skb)) /* it may be NATed, for all we can tell */
+		return leave_port_alone(seg, UNHOMED_CONNTRACK);
+	/* Only a cookie and a SYN proxy's SYN-ACK have no socket, and the proxy's window is shut. */
+	if (!skb->sk && !seg->window)
+		return leave_port_alone(seg, UNHOMED_TRANSLATED);
 	if (!skb->sk)
 		note_cookie();
-	if (leaves_translated(skb))
-		return deliver(UNHOMED_TRANSLATED);
-	/* A SYN proxy keeps the window shut. Without the kfuncs, any tracked flow may be NATed. */
-	if ((!skb->sk && !seg->window) || (!settings.has_conntrack && tracked_as(skb))) {
-		note_relayed(&seg->flow);
-		return deliver(seg->window ? UNHOMED_CONNTRACK : UNHOMED_TRANSLATED);
-	}
 	parse_options(skb, seg, &options);
 	if (options.is_signed)
 		return deliver(UNHOMED_SIGNED);
 	clamp_mss(skb, seg, &options);
 	sk = find_socket(skb, &seg->flow);
 	if (!sk)
-		return deliver(UNHOMED_TRANSLATED);
+		return leave_unmatched(skb, seg);
 	verdict = home(skb, seg, &options, sk);
 	bpf_sk_release(sk);
 	return verdict;

@@ -17,9 +17,7 @@ struct gre_header {
 
 static __always_inline __u32 tunnel_overhead(void)
 {
-	return sizeof(struct gre_header) + (settings.tunnel_family == IPV4 ?
-						    sizeof(struct ipv4_header) :
-						    sizeof(struct ipv6_header));
+	return sizeof(struct gre_header) + ip_header_length(settings.tunnel_family);
 }
 
 static __always_inline int drop_faulty(enum fault fault)
@@ -58,7 +56,7 @@ static __always_inline long write_outer(struct __sk_buff *skb, __u32 l3, const s
 		};
 
 		ip.checksum = finish_checksum(bpf_csum_diff(NULL, 0, (__be32 *)&ip, sizeof(ip), 0));
-		return bpf_skb_store_bytes(skb, l3, &ip, sizeof(ip), 0);
+		return store_received(skb, l3, &ip);
 	} else {
 		struct ipv6_header ip = {
 			.version_class_label = bpf_htonl(IPV6 << 28),
@@ -70,7 +68,7 @@ static __always_inline long write_outer(struct __sk_buff *skb, __u32 l3, const s
 
 		for (int i = 0; i < 4; i++)
 			ip.source.words[i] = settings.local.words[i];
-		return bpf_skb_store_bytes(skb, l3, &ip, sizeof(ip), 0);
+		return store_received(skb, l3, &ip);
 	}
 }
 
@@ -100,7 +98,7 @@ static __noinline int send_to_peer(struct __sk_buff *skb, const struct segment *
 		return drop(DROPPED_TOO_BIG);
 	if (bpf_skb_adjust_room(skb, tunnel_overhead(), BPF_ADJ_ROOM_MAC, flags) ||
 	    write_outer(skb, seg->l3, peer, sizeof(gre) + seg->end - seg->l3) ||
-	    bpf_skb_store_bytes(skb, seg->l3 + tunnel_overhead() - sizeof(gre), &gre, sizeof(gre), 0))
+	    store_received(skb, seg->l3 + tunnel_overhead() - sizeof(gre), &gre))
 		return drop(DROPPED_KERNEL_ERROR);
 	/* The redirect wants an Ethernet header to replace, whatever is in it. */
 	if (!seg->l3 && bpf_skb_change_head(skb, ETHERNET_LEN, 0))
@@ -111,11 +109,9 @@ static __noinline int send_to_peer(struct __sk_buff *skb, const struct segment *
 
 static __always_inline bool is_for_tunnel(const struct segment *outer)
 {
-	__u32 differences = outer->flow.family ^ settings.tunnel_family;
-
-	for (int i = 0; i < 4; i++)
-		differences |= outer->flow.service.words[i] ^ settings.local.words[i];
-	return outer->protocol == PROTOCOL_GRE && !outer->fragment && !differences;
+	return outer->protocol == PROTOCOL_GRE && !outer->fragment &&
+	       outer->flow.family == settings.tunnel_family &&
+	       same_address(&settings.local, &outer->flow.service);
 }
 
 /*

@@ -15,6 +15,8 @@ from anycastd.datapath.programs import Programs
 from netns_lab.topology import VIP
 
 NEXT, DROP, REDIRECT = -1, 2, 7
+# The packet comes with a sum over all of it, as from some NICs; the run fails if we spoil that.
+CHECKSUM_COMPLETE = 4
 KEY = 0x5EC2E7
 ETHERTYPE = {4: b"\x08\x00", 6: b"\x86\xdd"}
 SERVICES = (
@@ -37,6 +39,9 @@ class Options(ctypes.Structure):
         ("context_size_in", ctypes.c_uint32),
         ("context_size_out", ctypes.c_uint32),
         ("verdict", ctypes.c_int32),
+        ("repeat", ctypes.c_int),
+        ("duration", ctypes.c_uint32),
+        ("flags", ctypes.c_uint32),
     )
 
 
@@ -66,11 +71,12 @@ class Bench:
     def set_routes(self, routes):
         self.programs.follow(Network({}, True, routes, 1500))
 
-    def run(self, packet, family):
+    def run(self, packet, family, flags=0):
         frame = bytes(12) + ETHERTYPE[family] + bytes(packet)
         output, context = ctypes.create_string_buffer(4096), (ctypes.c_uint32 * 64)()
         options = Options(
             size=ctypes.sizeof(Options),
+            flags=flags,
             data_in=frame,
             size_in=len(frame),
             data_out=ctypes.addressof(output),

@@ -83,17 +83,40 @@ def test_nothing_is_homed_once_somebody_makes_conntrack_strict(
     assert running.counters(paris)["unhomed_conntrack"] == 20
 
 
-def test_a_firewall_that_drops_resets(lab, paris, running, family):
-    paris.nft(
-        "table inet t { chain c { type filter hook input priority 0; "
-        "tcp flags & rst == rst drop; ct state invalid drop; }; }"
-    )
+def drop_on_input(node, *matches):
+    rules = "".join(f"{match} drop; " for match in matches)
+    node.nft(f"table inet t {{ chain c {{ type filter hook input priority 0; {rules}}}; }}")
+
+
+@pytest.mark.parametrize("timestamps", [0, 1])
+def test_a_firewall_that_drops_resets_and_odd_syns(lab, paris, running, family, timestamps):
+    lab.client.sysctl({"net.ipv4.tcp_timestamps": timestamps})
+    odd_syn = "tcp flags syn tcp option maxseg missing"
+    drop_on_input(paris, "tcp flags & rst == rst", odd_syn, "ct state invalid")
     listener = listen(paris, family)
     lab.pin_syns(paris)
     assert_serves(lab, listener, family, count=10)
     assert running.counters(paris)["handshakes_hindered"]
     assert sockets.kernel_counter(paris, "TcpExtTCPSynRetrans") <= 1  # only the first one waits
     assert not lab.wire().resets
+
+
+def test_homing_pauses_behind_a_firewall_that_lets_no_swap_through(lab, paris, running):
+    drop_on_input(paris, "tcp flags & rst == rst", "tcp flags syn tcp option sack-perm missing")
+    listener = listen(paris, 4)
+    stuck = [connect(lab, 4) for _ in range(3)]
+    for client in stuck:
+        client.send(b"x")
+
+    def is_paused():
+        stuck.append(connect(lab, 4))
+        return running.counters(paris)["unhomed_firewall"]
+
+    wait_until(is_paused, "the pause")
+    with connect(lab, 4) as client:
+        while (server := accept(listener)).getpeername() != client.getsockname():
+            stuck.append(server)
+        assert_works(client, server)
 
 
 INSPECTOR = """
@@ -117,7 +140,7 @@ def test_a_firewall_that_shows_every_packet_to_a_process(lab, paris, running, fa
 
 def test_a_syn_that_the_firewall_drops_gets_no_cookie(lab, paris, running, family):
     paris.sysctl({"net.ipv4.tcp_syncookies": 2})
-    paris.nft("table inet t { chain c { type filter hook input priority 0; tcp dport 80 drop; }; }")
+    drop_on_input(paris, "tcp dport 80")
     with listen(paris, family), sockets.tcp(lab.client, family) as client:
         client.setblocking(False)
         client.connect_ex((sockets.VIP[family], 80))

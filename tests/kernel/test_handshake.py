@@ -218,6 +218,14 @@ def test_deferred_accept_waits_for_data(lab, paris, running, family):
     assert accept(listener).recv(3) == b"now"
 
 
+@pytest.mark.parametrize("retries", [1, 2])
+def test_deferred_accept_ends_before_the_request_expires(lab, paris, running, retries):
+    paris.sysctl({"net.ipv4.tcp_synack_retries": retries})
+    listener = listen(paris, 4, options=[(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 2)])
+    with connect(lab, 4) as client:
+        assert_works(client, accept(listener))
+
+
 def test_a_port_is_reused_while_the_server_holds_time_wait(lab, paris, running, family):
     listener = listen(paris, family)
     for _ in range(6):
@@ -240,4 +248,18 @@ def test_a_duplicate_final_ack_does_not_revive_a_closed_connection(lab, paris, r
     puppet.expect(lambda segment: segment.flags.R)
     puppet.send(request)
     puppet.expect(lambda segment: segment.flags.R)
+    assert sockets.states(paris) == []
+
+
+def test_nor_one_that_died_in_silence(lab, paris, running, family):
+    listener = listen(paris, family)
+    puppet = Puppet(lab, family)
+    puppet.syn()
+    request = puppet.ack(0, b"pay")
+    puppet.send(request)
+    server = accept(listener)
+    server.send(b"paid")
+    sockets.forget(server)
+    puppet.send(request)
+    wait_until(lambda: running.counters(paris)["dropped_unowned"], "the drop")
     assert sockets.states(paris) == []

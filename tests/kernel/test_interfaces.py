@@ -9,7 +9,9 @@ import threading
 import pytest
 import sockets
 from sockets import assert_serves, listen
+from wire import mac
 
+from netns_lab import servers, traffic
 from netns_lab.topology import VIP
 
 TUNSETIFF, IFF_TUN, IFF_NO_PI = 0x400454CA, 0x1, 0x1000
@@ -92,6 +94,35 @@ def test_a_device_stacked_on_the_uplink(lab, cluster, kind, syncookies):
         readdress(lab, node, "top")
     cluster.start("bpf")
     assert_rescued(lab, cluster)
+
+
+def test_a_bridge_that_is_reached_by_its_ports_address(lab, paris, cluster, family):
+    port = mac(paris)
+    paris.ip("address flush dev eth0 scope global")
+    paris.ip("link add top address 02:00:00:00:00:01 type bridge", "link set eth0 master top")
+    readdress(lab, paris, "top")
+    lab.router.ip(f"neighbour replace {lab.address(paris, family)} dev paris lladdr {port}")
+    cluster.start("bpf")
+    assert_serves(lab, listen(paris, family), family)
+
+
+def test_receive_batches_gro_and_steering_between_cpus(lab, cluster, datapath):
+    """As close to a NIC as veth comes."""
+    every_cpu = f"{(1 << min(os.cpu_count(), 32)) - 1:x}"
+    for node in lab.nodes:
+        node.run("ethtool", "--offload", "eth0", "gro", "on")
+        steer = f"echo {every_cpu} > /sys/class/net/eth0/queues/rx-0/rps_cpus"
+        node.run("ip", "netns", "exec", node.namespace, "sh", "-c", steer)
+    servers.start_nginx(lab)
+    cluster.start(datapath)
+    lab.spray()
+    with servers.greeters(lab):
+        for family in (4, 6):
+            assert traffic.uploads(lab, family, count=10).intact == 10
+            assert traffic.short_connections(lab, family, count=1000).intact == 1000
+            assert traffic.conversations(lab, family, count=300).intact == 300
+    assert not lab.wire().resets
+    assert not cluster.counters()["dropped_accept_queue_full"]
 
 
 def test_nodes_behind_one_to_one_nat(lab, cluster, datapath):

@@ -16,6 +16,8 @@ from sockets import accept, assert_works, connect, is_homed, listen
 from wire import Puppet
 
 from anycastd.datapath import hooks, libbpf
+from anycastd.ops import rundir
+from anycastd.ops.process import Process
 from netns_lab import servers, traffic
 from netns_lab.host import tool, wait_until
 from netns_lab.product import ANYCASTD, run_dir
@@ -73,6 +75,7 @@ def test_status(lab, paris, cluster):
         "interfaces": ["eth0"],
         "tunnel_mtu": 1500,
         "peers": [{"name": "tokyo", "slot": 1, "address": "10.0.2.2", "state": "unknown"}],
+        "relayed": [],
         "announced": 0,
         "learned": 0,
     }
@@ -81,7 +84,26 @@ def test_status(lab, paris, cluster):
     assert (run_dir(paris) / "control.sock").stat().st_mode & 0o777 == 0o600
 
     cluster.stop(paris, signal.SIGKILL)
-    assert_one_sentence(anycastd(paris, "status", "--run-dir", run_dir(paris)), "No daemon answers")
+    assert_one_sentence(anycastd(paris, "status", "--run-dir", run_dir(paris)), "left its hooks on")
+    cluster.teardown(paris)
+    assert_one_sentence(anycastd(paris, "status", "--run-dir", run_dir(paris)), "start one")
+
+
+def test_sighup_does_not_stop_the_daemon(paris, running):
+    os.kill(rundir.holder(run_dir(paris)), signal.SIGHUP)
+    wait_until(lambda: "SIGHUP is ignored" in running.log(paris), "the warning")
+    assert running.status(paris)["ready"]
+
+
+def test_a_daemon_is_found_even_if_its_directory_is_deleted(paris, cluster, datapath):
+    before = snapshot(paris)
+    cluster.start(datapath, [paris])
+    pid = rundir.holder(run_dir(paris))
+    shutil.rmtree(run_dir(paris))
+    assert_one_sentence(anycastd(paris, *run_arguments(cluster, paris)), f"(pid {pid})")
+    cluster.teardown(paris)
+    assert Process.find(pid) is None
+    assert snapshot(paris) == before
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
@@ -110,7 +132,7 @@ def test_under_bpf_queue_strays_wait_for_the_daemon(lab, paris, tokyo, cluster, 
 def test_a_stalled_daemon_counts_what_its_queue_could_not_hold(lab, tokyo, cluster):
     cluster.start("bpf-queue")
     lab.pin(tokyo)
-    pid = int(tokyo.run("ip", "netns", "pids", tokyo.namespace).split()[0])
+    pid = rundir.holder(run_dir(tokyo))
     os.kill(pid, signal.SIGSTOP)
     stray = bytes(Puppet(lab, 4).segment("A", 1, ack=5))
     with lab.client.entered():
@@ -167,6 +189,14 @@ def test_a_later_run_applies_a_changed_file(lab, paris, running):
     assert not running.counters()
     lab.pin_syns(paris)
     sockets.assert_serves(lab, listen(paris, 4, port=8080), 4, port=8080)
+
+
+def test_a_later_run_warns_if_the_ranges_have_moved(paris, running):
+    for slots, warns in ((16, False), (4, True)):
+        running.stop(paris)
+        running.file.write_text(running.file.read_text().replace("= 16", f"= {slots}"))
+        running.start("bpf", [paris])
+        assert ("until all nodes agree" in running.log(paris)) == warns
 
 
 def test_a_running_daemon_has_no_rival(paris, running, tmp_path):

@@ -5,7 +5,10 @@ import struct
 
 import pytest
 import sockets
+from scapy.layers.inet import TCP
+from scapy.layers.inet6 import IPv6
 from sockets import accept, assert_serves, assert_works, connect, listen
+from wire import Capture, Puppet, is_synack, send
 
 from netns_lab.topology import VIP
 
@@ -125,11 +128,89 @@ def test_a_redirect_to_another_port(lab, paris, running, family, syncookies):
     assert_left_alone(lab, running, "translated")
 
 
+def test_a_translated_connection_survives_a_flush_of_conntrack(lab, paris, running, family):
+    nat(paris, "tcp dport 80 redirect to 8080")
+    listener = listen(paris, family, address="0.0.0.0" if family == 4 else "::", port=8080)
+    with connect(lab, family) as client, accept(listener) as server:
+        paris.run("conntrack", "--flush")
+        assert_works(server, client)  # the client speaks first
+    assert running.status(paris)["relayed"] == [{"address": VIP[family], "port": 80}]
+
+
+@pytest.mark.parametrize("syncookies", [1, 2])
+@pytest.mark.parametrize("how", ["in a zone", "stateless port", "stateless address"])
+def test_nat_that_conntrack_does_not_show_us(lab, paris, running, family, how, syncookies):
+    paris.sysctl({"net.ipv4.tcp_syncookies": syncookies})
+    ip, own = NFT_FAMILY[family], lab.address(paris, family)
+    inward, outward, port = {
+        "in a zone": ("ct zone set 1", "ct zone set 1", 8080),
+        "stateless port": (
+            "tcp dport 80 tcp dport set 8080",
+            "tcp sport 8080 tcp sport set 80",
+            8080,
+        ),
+        "stateless address": (
+            f"tcp dport 80 {ip} daddr set {own}",
+            f"tcp sport 80 {ip} saddr set {VIP[family]}",
+            80,
+        ),
+    }[how]
+    paris.nft(f"""
+        table inet rewrite {{
+            chain inward {{ type filter hook prerouting priority raw; {inward}; }}
+            chain outward {{ type filter hook output priority raw; {outward}; }}
+        }}""")
+    if how == "in a zone":
+        nat(paris, "tcp dport 80 redirect to 8080")
+    assert_serves(
+        lab, listen(paris, family, address="0.0.0.0" if family == 4 else "::", port=port), family
+    )
+    assert_left_alone(lab, running, "translated")
+
+
+def test_a_socket_that_takes_its_mark_from_the_syn(lab, paris, running, family):
+    paris.sysctl({"net.ipv4.tcp_fwmark_accept": 1})
+    paris.nft(
+        "table inet t { chain c { type filter hook prerouting priority 0; "
+        "tcp flags syn meta mark set 5; }; }"
+    )
+    with listen(paris, family) as listener, connect(lab, family):
+        assert accept(listener).getsockopt(socket.SOL_SOCKET, socket.SO_MARK) == 5
+    assert_left_alone(lab, running, "options", 1)
+
+
+def test_answers_that_only_pass_through_do_not_end_the_rescue(lab, paris, tokyo, running):
+    tokyo.sysctl({"net.ipv6.conf.all.forwarding": 1})
+    lab.router.ip(f"route add 2001:db8:99::1 via {lab.address(tokyo, 6)}")
+    capture = Capture(tokyo)
+    for flags in ("A", "SA"):
+        send(
+            lab.client, IPv6(src=VIP[6], dst="2001:db8:99::1", hlim=4) / TCP(sport=80, flags=flags)
+        )
+    capture.wait_for(lambda packet: is_synack(packet) and packet[IPv6].hlim == 2)
+    assert running.status(tokyo)["relayed"] == []
+    lab.pin_syns(paris)
+    assert_serves(lab, listen(paris, 6), 6)
+
+
+def test_a_cookie_from_before_the_daemon(lab, paris, cluster, family):
+    paris.sysctl({"net.ipv4.tcp_syncookies": 2})
+    listener = listen(paris, family)
+    puppet = Puppet(lab, family)
+    puppet.syn()
+    cluster.start("bpf")
+    puppet.send(puppet.ack(0, b"hello"))
+    assert accept(listener).recv(5) == b"hello"
+
+
 def test_a_vip_that_is_routed_on_to_another_machine(lab, paris, cluster, container, family):
     gateway = "172.17.0.2" if family == 4 else "2001:db8:d::2"
     paris.ip(f"address delete {VIP[family]} dev lo", f"route add {VIP[family]} via {gateway}")
-    cluster.start("bpf", [paris])
-    assert_serves(lab, listen(container, family), family)
+    listener = listen(container, family)
+    with connect(lab, family) as old_client, accept(listener) as old_server:
+        cluster.start("bpf", [paris])
+        assert_works(old_server, old_client)  # the client speaks first
+    assert_serves(lab, listener, family)
     assert_left_alone(lab, cluster, "translated")
 
 

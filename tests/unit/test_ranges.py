@@ -15,6 +15,7 @@ def test_the_default_plan():
     assert plan.high_water(3) == 0x3C000000
     assert plan.entropy_bits == 25
     assert plan.bytes_before_high_water == 160 << 20
+    assert plan.bytes_at_home == 224 << 20
 
 
 def test_no_plan_leaves_under_16_bits():
