@@ -87,6 +87,23 @@ static __always_inline int home_request(struct __sk_buff *skb, const struct segm
 	return replace_seq(skb, seg, fold(request->snt_isn)) ? drop(DROPPED_KERNEL_ERROR) : HOOK_NEXT;
 }
 
+/* For a SYN-ACK that no plain local socket has sent. */
+static __noinline int leave_port_alone(const struct segment *seg, enum counter reason)
+{
+	note_relayed(&seg->flow);
+	return deliver(reason);
+}
+
+/* The kernel's cookie covers the addresses and ports as its TCP saw them. */
+static __noinline bool cookie_was_rewritten(const struct segment *synack)
+{
+	struct segment answer = {
+		.flow = synack->flow, .seq = synack->ack, .ack = synack->seq + 1, .flags = TCP_ACK
+	};
+
+	return !echoes_kernel_cookie(&answer, NULL);
+}
+
 static __always_inline int home_cookie(struct __sk_buff *skb, const struct segment *seg,
 				       const struct options *options)
 {
@@ -96,8 +113,10 @@ static __always_inline int home_cookie(struct __sk_buff *skb, const struct segme
 
 	if (!note.word)
 		return deliver(UNHOMED_SYN_UNSEEN);
+	if (cookie_was_rewritten(seg))
+		return leave_port_alone(seg, UNHOMED_TRANSLATED);
 	note_not_relayed(&seg->flow);
-	if (is_relayed(&seg->flow)) /* nothing tells whose cookie this is */
+	if (is_relayed(&seg->flow)) /* it may be a transparent proxy's cookie */
 		return deliver(UNHOMED_TRANSLATED);
 	if (mss < least_mss(seg->flow.family))
 		return deliver(UNHOMED_OPTIONS);
@@ -107,13 +126,6 @@ static __always_inline int home_cookie(struct __sk_buff *skb, const struct segme
 	if (issue_cookie(skb, seg, options, mss, note.window_scale))
 		return drop(DROPPED_KERNEL_ERROR);
 	return deliver(HOMED_COOKIE);
-}
-
-/* For a SYN-ACK that no plain local socket has sent. */
-static __noinline int leave_port_alone(const struct segment *seg, enum counter reason)
-{
-	note_relayed(&seg->flow);
-	return deliver(reason);
 }
 
 /*

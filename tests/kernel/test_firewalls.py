@@ -1,5 +1,6 @@
 """Homed connections behind the host's own firewall."""
 
+import subprocess
 import sys
 
 import pytest
@@ -123,13 +124,14 @@ INSPECTOR = """
 from netfilterqueue import NetfilterQueue
 queue = NetfilterQueue()
 queue.bind(1, lambda packet: packet.accept())
+print("bound", flush=True)
 queue.run()
 """
 
 
 def test_a_firewall_that_shows_every_packet_to_a_process(lab, paris, running, family):
-    paris.spawn(sys.executable, "-W", "ignore", "-c", INSPECTOR)
-    wait_until(lambda: paris.run("cat", "/proc/net/netfilter/nfnetlink_queue"), "the inspector")
+    inspector = paris.spawn(sys.executable, "-c", INSPECTOR, stdout=subprocess.PIPE)
+    assert inspector.stdout.readline() == b"bound\n"
     tool = "iptables" if family == 4 else "ip6tables"
     paris.run(tool, *("-A", "INPUT", "-p", "tcp", "-j", "NFQUEUE", "--queue-num", "1"))
     listener = listen(paris, family)

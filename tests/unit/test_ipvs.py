@@ -9,7 +9,7 @@ LISTING = """\
 IP Virtual Server version 1.2.1 (size=4096)
 Prot LocalAddress:Port Scheduler Flags
   -> RemoteAddress:Port Forward Weight ActiveConn InActConn
-TCP  C6336419:0050 rr \n\
+TCP  C6336419:0050 rr  \n\
   -> 0A000909:0050      Route   1      0          0
 TCP  C6336419:0051 rr \n\
   -> 0A000909:0051      Masq    1      0          0
