@@ -50,8 +50,8 @@ def _await_handshakes(maps: Mapping[str, Map]) -> None:
     deadline = time.monotonic() + _HANDSHAKE_PATIENCE
     ports = maps["port_sets"].get(0)
     pending = _half_open(ports)
-    last_cookie_epoch = memoryview(maps["cookies_until"].get(0)).cast("Q")[0] - 1
-    if last_cookie_epoch >= time.monotonic_ns() - 10**9 >> _COOKIE_EPOCH_SHIFT:
+    cookies_until = memoryview(maps["cookies_until"].get(0)).cast("Q")[0]
+    if cookies_until and cookies_until >= time.monotonic_ns() >> _COOKIE_EPOCH_SHIFT:
         time.sleep(_COOKIE_PATIENCE)  # a cookie leaves no state to wait on
     while pending and time.monotonic() < deadline:
         time.sleep(_POLL_INTERVAL)

@@ -275,19 +275,20 @@ static __noinline int meet_request(struct __sk_buff *skb, const struct segment *
 	struct tcp_request_sock *request = bpf_skc_to_tcp_request_sock(sk);
 	struct handshake *handshake;
 
-	if (!request || seg->ack == request->snt_isn + 1)
+	if (!request)
 		return deliver(DELIVERED_LOCAL);
 	if (seg->ack != fold(request->snt_isn) + 1)
-		return GO_ON;
-	if (seg->flags & TCP_RST)
+		return seg->ack == request->snt_isn + 1 ? deliver(DELIVERED_LOCAL) : GO_ON;
+	handshake = known_handshake(&seg->flow, request);
+	/* An ISN that folding did not change is swapped too, or it would jump the accept queue. */
+	if (seg->flags & TCP_RST || (!handshake && seg->ack == request->snt_isn + 1))
 		return deliver(DELIVERED_LOCAL);
 	/* From here on the stack would answer the segment, as it is, with a reset. */
 	if (!can_finish(seg, request->rcv_isn + 1))
 		return drop(DROPPED_HANDSHAKE_EARLY);
 	if (is_damaged(skb, seg))
 		return drop(DROPPED_MALFORMED);
-	handshake = known_handshake(&seg->flow, request) ?: record_handshake(&seg->flow, request);
-	if (!handshake)
+	if (!handshake && !(handshake = record_handshake(&seg->flow, request)))
 		return drop(DROPPED_KERNEL_ERROR);
 	if (lap_of(skb) & LAP_OF_SWAP)
 		return press_on(skb, seg, sk, handshake);

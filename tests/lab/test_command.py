@@ -1,5 +1,6 @@
 """`anycast-lab` as a person uses it."""
 
+import contextlib
 import json
 import os
 import secrets
@@ -38,8 +39,9 @@ def start(*arguments):
 def lab_of(process):
     """The name of the lab whose directory the process holds open."""
     for descriptor in Path(f"/proc/{process.pid}/fd").iterdir():
-        if (target := Path(os.path.realpath(descriptor))).parent == ROOT:
-            return target.name
+        with contextlib.suppress(FileNotFoundError):  # closed meanwhile
+            if (target := descriptor.readlink()).parent == ROOT:
+                return target.name
     return None
 
 
