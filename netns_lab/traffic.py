@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import http.client
 import secrets
-import signal
 import socket
 import subprocess
 from collections import Counter
@@ -15,7 +14,6 @@ from typing import IO, cast
 
 from netns_lab import servers
 from netns_lab.topology import VIP, Lab
-from netns_lab.workspace import STOP_SIGNALS
 
 MIB = 1 << 20
 PATIENCE = 90  # seconds for one transfer
@@ -170,12 +168,7 @@ def _repeat(lab: Lab, what: str, count: int, exchange: Callable[[], bool]) -> Ta
 
 @contextlib.contextmanager
 def _client_threads(lab: Lab) -> Iterator[ThreadPoolExecutor]:
-    def prepare() -> None:
-        # Or one of these threads would take the Ctrl-C that the lab holds back while it cleans up.
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        lab.client.enter()
-
-    pool = ThreadPoolExecutor(_PARALLEL_CONNECTIONS, initializer=prepare)
+    pool = ThreadPoolExecutor(_PARALLEL_CONNECTIONS, initializer=lab.client.enter)
     try:
         yield pool
     finally:

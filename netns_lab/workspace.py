@@ -11,6 +11,7 @@ import re
 import secrets
 import shutil
 import signal
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
@@ -139,9 +140,18 @@ def _alone() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Holds Ctrl-C back, from the commands that run meanwhile too."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
+    """Holds Ctrl-C back until the end.
+
+    The mask shields the commands that run meanwhile. It is not enough for us: any other thread can
+    take the signal, and Python then raises it in the main one.
+    """
+    held: list[int] = []
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda: held and signal.raise_signal(held[0]))
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                handler = signal.signal(number, lambda caught, _: held.append(caught))
+                stack.callback(signal.signal, number, handler)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)

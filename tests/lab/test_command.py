@@ -112,9 +112,11 @@ def test_an_interrupted_lab_removes_itself(how):
     assert not [pid for pid in pids if is_alive(pid)]
 
 
-def test_ctrl_c_while_the_lab_is_being_built():
-    process = start("run", "split-path")
+@pytest.mark.parametrize("made", range(1, 7))
+def test_ctrl_c_while_the_lab_is_being_built(made):
+    process = start("run", "short-connections")
     name = wait_until(lambda: lab_of(process), "the lab's directory")
+    wait_until(lambda: len(remains(name)) >= made, "its namespaces")
     os.killpg(process.pid, signal.SIGINT)
     assert process.wait(30) == 130
     assert not remains(name)
