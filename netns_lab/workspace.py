@@ -146,8 +146,13 @@ def _undisturbed() -> Iterator[None]:
     take the signal, and Python then raises it in the main one.
     """
     held: list[int] = []
+
+    def let_through() -> None:
+        if held:
+            signal.raise_signal(held[0])
+
     with contextlib.ExitStack() as stack:
-        stack.callback(lambda: held and signal.raise_signal(held[0]))
+        stack.callback(let_through)
         if threading.current_thread() is threading.main_thread():
             for number in STOP_SIGNALS:
                 handler = signal.signal(number, lambda caught, _: held.append(caught))
