@@ -1,0 +1,47 @@
+"""What the streams tell their user. Each names the peer."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Learned:
+    peer: str
+    keys: tuple[bytes, ...]
+
+
+@dataclass(frozen=True)
+class Forgotten:
+    peer: str
+    keys: tuple[bytes, ...]
+
+
+@dataclass(frozen=True)
+class CaughtUp:
+    """We hold all of the peer's keys. Comes once for each stream, and after each snapshot."""
+
+    peer: str
+
+
+@dataclass(frozen=True)
+class Answered:
+    peer: str
+    id: int
+    verdicts: tuple[bool, ...]
+
+
+@dataclass(frozen=True)
+class Connected:
+    """The peer takes our changes and questions."""
+
+    peer: str
+
+
+@dataclass(frozen=True)
+class Disconnected:
+    """It no longer does, or a try to connect has failed. Open questions will get no answer."""
+
+    peer: str
+    reason: str
+
+
+Event = Learned | Forgotten | CaughtUp | Answered | Connected | Disconnected

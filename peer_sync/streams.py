@@ -1,0 +1,256 @@
+"""The two ends of a stream, without I/O or a clock: bytes in, events and bytes out.
+
+    Dialer                            Listener
+    Hello                       ->
+                                <-    Hello, Resume        (or Refuse)
+    [SnapshotStart, SnapshotKeys..., SnapshotEnd]
+    Changes, Changes, ...       ->
+                                <-    Ack
+    Ask                         ->
+                                <-    Answer
+
+Output is made only when the transport asks for it, a frame at a time. So a peer that never reads
+costs one frame, and falls behind the backlog instead of making it grow.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from peer_sync import frames
+from peer_sync.events import Answered, CaughtUp, Connected, Event, Forgotten, Learned
+from peer_sync.frames import MAX_BATCH, MAX_ITEM, Message, ProtocolError
+from peer_sync.journal import Journal
+from peer_sync.mirror import Mirror
+
+MAX_OPEN_ASKS = 64
+
+
+@dataclass
+class Member:
+    """One node's state, which all of its streams share."""
+
+    name: str
+    slots: int
+    roster: Mapping[str, int]  # from each node's name, ours too, to its slot
+    incarnation: int  # random, and new with each journal
+    journal: Journal = field(default_factory=Journal)
+    mirrors: dict[str, Mirror] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in self.roster.keys() - {self.name}:
+            self.mirrors.setdefault(name, Mirror())
+
+    def hello(self) -> frames.Hello:
+        return frames.Hello(frames.VERSION, self.name, self.slots, self.roster, self.incarnation)
+
+    def require_agreement(self, theirs: frames.Hello) -> None:
+        """Either side may know nodes that the other does not, as while one is being added."""
+        if theirs.name not in self.mirrors:
+            raise ProtocolError(f"{theirs.name!r} is not a peer in the file of {self.name!r}")
+        if theirs.slots != self.slots:
+            raise ProtocolError(
+                f"{theirs.name!r} has {theirs.slots} slots, and {self.name!r} has {self.slots}"
+            )
+        holders = {slot: name for name, slot in self.roster.items()}
+        for name, slot in theirs.roster.items():
+            if self.roster.get(name, slot) != slot or holders.get(slot, name) != name:
+                raise ProtocolError(
+                    f"{theirs.name!r} gives slot {slot} to {name!r}, and {self.name!r} does not"
+                )
+
+
+class _End:
+    def __init__(self, member: Member) -> None:
+        self._member = member
+        self._decoder = frames.Decoder()
+        self._outbox: deque[Message] = deque()
+
+    def receive(self, data: bytes) -> Iterator[Event]:
+        """Run it to its end. Raises ProtocolError, after which the stream is of no more use."""
+        self._decoder.feed(data)
+        while (message := self._decoder.next_message()) is not None:
+            if isinstance(message, frames.Refuse):
+                raise ProtocolError(f"it refused us: {message.reason!r}")
+            yield from self._handle(message)
+
+    def next_frame(self) -> bytes | None:
+        message = self._outbox.popleft() if self._outbox else self._next_unprompted()
+        return None if message is None else frames.encode(message)
+
+    def _handle(self, message: Message) -> Iterator[Event]:
+        raise NotImplementedError
+
+    def _next_unprompted(self) -> Message | None:
+        raise NotImplementedError
+
+
+def refusal(error: ProtocolError) -> bytes:
+    """The last frame of a stream, so that the reason shows on both sides."""
+    reason = str(error).encode()[: frames.MAX_TEXT].decode(errors="ignore")
+    return frames.encode(frames.Refuse(reason))
+
+
+def _out_of_place(message: Message) -> ProtocolError:
+    return ProtocolError(f"a {type(message).__name__} out of place")
+
+
+class Dialer(_End):
+    """Sends our keys and questions to one peer."""
+
+    def __init__(self, member: Member, peer: str) -> None:
+        super().__init__(member)
+        self.peer = peer
+        self.is_open = False
+        self.acknowledged: int | None = None
+        self._is_greeted = False
+        self._sent: int | None = None  # the last change, or None if a snapshot is due
+        self._snapshot: Iterator[Message] = iter(())
+        self._owes_heartbeat = False
+        self._open_asks: dict[int, int] = {}  # from the id to the number of questions
+        self._last_id = 0
+        self._outbox.append(member.hello())
+
+    def ask(self, questions: Sequence[bytes]) -> int | None:
+        """Returns the id that the answer will have, or None if the peer cannot be asked now.
+
+        Questions go ahead of waiting keys.
+        """
+        if len(questions) > MAX_BATCH or any(len(each) > MAX_ITEM for each in questions):
+            raise ValueError(f"an ask holds {MAX_BATCH} questions of {MAX_ITEM} bytes at most")
+        if not self.is_open or len(self._open_asks) >= MAX_OPEN_ASKS:
+            return None
+        self._last_id += 1
+        self._open_asks[self._last_id] = len(questions)
+        self._outbox.append(frames.Ask(self._last_id, tuple(questions)))
+        return self._last_id
+
+    def beat(self) -> None:
+        """Makes sure that something is sent, which the peer will acknowledge."""
+        self._owes_heartbeat = True
+
+    def _handle(self, message: Message) -> Iterator[Event]:
+        match message:
+            case frames.Hello() if not self._is_greeted:
+                if message.name != self.peer:
+                    raise ProtocolError(f"{message.name!r} answers at the address of {self.peer!r}")
+                self._member.require_agreement(message)
+                self._is_greeted = True
+            case frames.Resume(after) if self._is_greeted and not self.is_open:
+                self._sent = self.acknowledged = after
+                self.is_open = self._owes_heartbeat = True
+                yield Connected(self.peer)
+            case frames.Ack(number) if self.is_open:
+                if number is not None and number > self._member.journal.number:
+                    raise ProtocolError(f"an Ack of change {number}, which was never made")
+                self.acknowledged = number
+            case frames.Answer(id_, verdicts) if self._open_asks.get(id_) == len(verdicts):
+                del self._open_asks[id_]
+                yield Answered(self.peer, id_, tuple(map(bool, verdicts)))
+            case _:
+                raise _out_of_place(message)
+
+    def _next_unprompted(self) -> Message | None:
+        if not self.is_open:
+            return None
+        if part := next(self._snapshot, None):
+            return part
+        journal = self._member.journal
+        if self._sent is None or not journal.can_resume(self._sent):
+            self._snapshot = self._parts_of_snapshot()
+            return next(self._snapshot)
+        if self._sent == journal.number and not self._owes_heartbeat:
+            return None
+        changes = journal.changes(self._sent)
+        self._sent += len(changes.keys)
+        self._owes_heartbeat = False
+        return changes
+
+    def _parts_of_snapshot(self) -> Iterator[Message]:
+        snapshot = self._member.journal.snapshot()
+        self._sent, self._owes_heartbeat = snapshot.number, True
+        yield frames.SnapshotStart()
+        for start in range(0, len(snapshot.keys), MAX_BATCH):
+            yield frames.SnapshotKeys(snapshot.keys[start : start + MAX_BATCH])
+        yield frames.SnapshotEnd(snapshot.number)
+
+
+class Listener(_End):
+    """Takes the keys and questions of whichever peer has dialled."""
+
+    def __init__(self, member: Member, judge: Callable[[str, bytes], bool]) -> None:
+        """`judge` takes the peer's name and a question, and gives the verdict."""
+        super().__init__(member)
+        self.peer: str | None = None
+        self._judge = judge
+        self._in_snapshot = False
+        self._is_caught_up = False
+        self._owes_ack = False
+
+    def receive(self, data: bytes) -> Iterator[Event]:
+        for event in super().receive(data):
+            yield event
+            self._require_turn()  # the caller may have served a newer stream meanwhile
+
+    def _require_turn(self) -> None:
+        if self.peer is not None and self._member.mirrors[self.peer].feeder is not self:
+            raise ProtocolError("a newer stream from the same peer has taken over")
+
+    def _handle(self, message: Message) -> Iterator[Event]:
+        if self.peer is None:
+            if not isinstance(message, frames.Hello):
+                raise _out_of_place(message)
+            self._greet(message)
+            return
+        self._require_turn()
+        peer, mirror = self.peer, self._member.mirrors[self.peer]
+        self._owes_ack = True
+        match message:
+            case frames.SnapshotStart():
+                self._in_snapshot, self._is_caught_up = True, False
+                mirror.doubt_all()
+            case frames.SnapshotKeys(keys) if self._in_snapshot:
+                if new := mirror.add(keys):
+                    yield Learned(peer, new)
+            case frames.SnapshotEnd(number) if self._in_snapshot:
+                while gone := mirror.drop_doubtful():
+                    yield Forgotten(peer, gone)
+                self._in_snapshot, mirror.number = False, number
+            case frames.Changes(after, keys, present) if after == mirror.number and len(
+                keys
+            ) == len(present):
+                yield from self._apply(peer, mirror, message)
+            case frames.Ask(id_, questions):
+                if len(self._outbox) >= MAX_OPEN_ASKS:
+                    raise ProtocolError("it asks and does not read the answers")
+                verdicts = bytes(self._judge(peer, question) for question in questions)
+                self._outbox.append(frames.Answer(id_, verdicts))
+            case _:
+                raise _out_of_place(message)
+
+    def _greet(self, hello: frames.Hello) -> None:
+        self._member.require_agreement(hello)
+        self.peer = hello.name
+        mirror = self._member.mirrors[hello.name]
+        mirror.feeder = self
+        if mirror.incarnation != hello.incarnation:
+            mirror.incarnation, mirror.number = hello.incarnation, None
+        self._outbox += (self._member.hello(), frames.Resume(mirror.number))
+
+    def _apply(self, peer: str, mirror: Mirror, changes: frames.Changes) -> Iterator[Event]:
+        """A batch counts as applied only once its events are out; until then it may come again."""
+        last_word = dict(zip(changes.keys, changes.present, strict=True))
+        if gone := mirror.remove(key for key, present in last_word.items() if not present):
+            yield Forgotten(peer, gone)
+        if new := mirror.add(key for key, present in last_word.items() if present):
+            yield Learned(peer, new)
+        mirror.number = changes.after + len(changes.keys)
+        if changes.is_latest and not self._is_caught_up:
+            self._is_caught_up = True
+            yield CaughtUp(peer)
+
+    def _next_unprompted(self) -> Message | None:
+        if not self._owes_ack or self.peer is None:
+            return None
+        self._owes_ack = False
+        return frames.Ack(self._member.mirrors[self.peer].number)

@@ -1,0 +1,213 @@
+"""Runs one member's streams under trio: TLS, timeouts, heartbeats and back-off."""
+
+import contextlib
+import logging
+import random
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+
+import trio
+
+from peer_sync.events import Disconnected, Event
+from peer_sync.frames import ProtocolError
+from peer_sync.streams import Dialer, Listener, Member, refusal
+from peer_sync.tls import Contexts
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT = 1.0  # seconds
+PATIENCE = 5.0  # to connect and greet, for any one write, and between two reads
+FIRST_BACKOFF, MAX_BACKOFF = 0.1, 10.0
+MAX_STRANGERS = 512  # streams that have not greeted yet; a further one ends the oldest
+
+_READ_BYTES = 64 << 10
+_REFUSAL_PATIENCE = 0.5
+_STREAM_ERRORS = (OSError, ProtocolError, trio.BrokenResourceError, trio.TooSlowError)
+
+
+class _Signal:
+    """Stays set until its one waiter has seen it."""
+
+    def __init__(self) -> None:
+        self._event = trio.Event()
+
+    def set(self) -> None:
+        self._event.set()
+
+    async def wait(self) -> None:
+        await self._event.wait()
+        self._event = trio.Event()
+
+
+class Mesh:
+    def __init__(
+        self,
+        member: Member,
+        contexts: Contexts,
+        connect: Callable[[str], Awaitable[trio.abc.Stream]],
+        on_event: Callable[[Event], None],
+        judge: Callable[[str, bytes], bool],
+    ) -> None:
+        """`connect` opens a plain stream to the peer of that name. The callbacks must not block."""
+        self.contexts = contexts  # new streams use whatever is here
+        self.counters: Counter[str] = Counter()
+        self._member = member
+        self._connect = connect
+        self._on_event = on_event
+        self._judge = judge
+        self._dialers: dict[str, tuple[Dialer, _Signal]] = {}
+        self._redial = {peer: _Signal() for peer in member.mirrors}
+        self._strangers: dict[trio.CancelScope, None] = {}  # oldest first
+        self._listening: dict[str, trio.CancelScope] = {}
+
+    def flush(self) -> None:
+        """Call it after changing the journal."""
+        for _, wake in self._dialers.values():
+            wake.set()
+
+    def ask(self, peer: str, questions: Sequence[bytes]) -> int | None:
+        """As Dialer.ask."""
+        if peer not in self._dialers:
+            return None
+        dialer, wake = self._dialers[peer]
+        wake.set()
+        return dialer.ask(questions)
+
+    async def dial_all(self) -> None:
+        async with trio.open_nursery() as nursery:
+            for peer in self._member.mirrors:
+                nursery.start_soon(self._keep_dialling, peer)
+
+    async def accept(self, plain: trio.abc.Stream) -> None:
+        """Serves one stream that a peer, or anyone, has opened."""
+        end = Listener(self._member, self._judge)
+        with trio.move_on_after(PATIENCE) as scope, self._as_stranger(scope):
+
+            def note_progress() -> None:
+                if end.peer is not None and scope in self._strangers:
+                    self._welcome(end.peer, scope)
+
+            stream = trio.SSLStream(plain, self.contexts.listener, server_side=True)
+            reason = await self._converse(stream, end, _Signal(), note_progress)
+            log.debug("A stream from %s ended: %s", end.peer or "a stranger", reason)
+        if end.peer is None:
+            self.counters["strangers_refused"] += 1
+
+    @contextlib.contextmanager
+    def _as_stranger(self, scope: trio.CancelScope) -> Iterator[None]:
+        if len(self._strangers) >= MAX_STRANGERS:
+            oldest = next(iter(self._strangers))
+            del self._strangers[oldest]
+            oldest.cancel()
+        self._strangers[scope] = None
+        try:
+            yield
+        finally:
+            self._strangers.pop(scope, None)
+
+    def _welcome(self, peer: str, scope: trio.CancelScope) -> None:
+        del self._strangers[scope]
+        scope.deadline = float("inf")
+        if peer in self._listening:
+            self._listening[peer].cancel()
+        self._listening[peer] = scope
+        # It is up, and may have restarted and be waiting for our keys.
+        self._redial[peer].set()
+
+    async def _keep_dialling(self, peer: str) -> None:
+        backoff = FIRST_BACKOFF
+        while True:
+            began = trio.current_time()
+            self._on_event(Disconnected(peer, await self._dial(peer)))
+            if trio.current_time() - began > MAX_BACKOFF:
+                backoff = FIRST_BACKOFF
+            await trio.sleep(FIRST_BACKOFF)  # or two nodes could wake each other without end
+            with trio.move_on_after(random.uniform(0.5, 1) * backoff):
+                await self._redial[peer].wait()
+            backoff = min(2 * backoff, MAX_BACKOFF)
+
+    async def _dial(self, peer: str) -> str:
+        """Returns why the stream ended."""
+        try:
+            with trio.fail_after(PATIENCE):
+                plain = await self._connect(peer)
+        except _STREAM_ERRORS as error:
+            return _describe(error)
+        end, wake = self._dialers[peer] = Dialer(self._member, peer), _Signal()
+        try:
+            return await self._converse(trio.SSLStream(plain, self.contexts.dialer), end, wake)
+        finally:
+            del self._dialers[peer]
+
+    async def _converse(
+        self,
+        stream: trio.SSLStream[trio.abc.Stream],
+        end: Dialer | Listener,
+        wake: _Signal,
+        note_progress: Callable[[], None] = lambda: None,
+    ) -> str:
+        """Returns why the stream ended, and closes it."""
+        failures: list[Exception] = []
+        writing = trio.Lock()
+
+        async def until_failure(job: Callable[[], Awaitable[None]]) -> None:
+            try:
+                await job()
+            except _STREAM_ERRORS as error:
+                failures.append(error)
+                if isinstance(error, ProtocolError):
+                    with (
+                        trio.move_on_after(_REFUSAL_PATIENCE),
+                        contextlib.suppress(*_STREAM_ERRORS),
+                    ):
+                        await send(refusal(error))
+            nursery.cancel_scope.cancel()
+
+        async def send(frame: bytes) -> None:
+            with trio.fail_after(PATIENCE):
+                async with writing:
+                    await stream.send_all(frame)
+
+        async def read() -> None:
+            while True:
+                with trio.fail_after(PATIENCE):
+                    data = await stream.receive_some(_READ_BYTES)
+                if not data:
+                    raise ConnectionError("the peer closed the stream")
+                for event in end.receive(bytes(data)):
+                    note_progress()
+                    self._on_event(event)
+                    wake.set()
+                    await trio.lowlevel.checkpoint()
+                note_progress()
+                wake.set()
+
+        async def write() -> None:
+            next_beat = trio.current_time() + HEARTBEAT
+            while True:
+                while (frame := end.next_frame()) is not None:
+                    await send(frame)
+                    next_beat = trio.current_time() + HEARTBEAT
+                with trio.move_on_at(next_beat) as idle:
+                    await wake.wait()
+                if idle.cancelled_caught:
+                    next_beat = trio.current_time() + HEARTBEAT
+                    if isinstance(end, Dialer):
+                        end.beat()
+
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(until_failure, read)
+                nursery.start_soon(until_failure, write)
+        finally:
+            await trio.aclose_forcefully(stream)
+        return _describe(failures[0])
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, trio.TooSlowError):
+        return f"no progress for {PATIENCE:g} s"
+    cause = error.__cause__ or error
+    if "CERTIFICATE" in str(cause) or "UNKNOWN_CA" in str(cause):
+        return "it has another key"
+    return str(cause) or "the stream broke"

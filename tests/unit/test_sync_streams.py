@@ -1,0 +1,244 @@
+"""The two ends of a stream, joined by a pipe that the test works by hand."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from peer_sync import frames
+from peer_sync.events import Answered, CaughtUp, Connected, Forgotten, Learned
+from peer_sync.frames import MAX_BATCH, ProtocolError, encode
+from peer_sync.journal import Journal
+from peer_sync.mirror import Mirror
+from peer_sync.streams import MAX_OPEN_ASKS, Dialer, Listener, Member
+
+ROSTER = {"a": 0, "b": 1}
+
+
+def member(name, incarnation=1, roster=ROSTER, slots=16, **state):
+    return Member(name, slots, roster, incarnation, **state)
+
+
+def keys(start, stop):
+    return [n.to_bytes(4) for n in range(start, stop)]
+
+
+class Pipe:
+    def __init__(self, writer, reader):
+        self.dialer = Dialer(writer, reader.name)
+        self.listener = Listener(reader, lambda peer, question: question == b"yes")
+        self.sent = []
+
+    def step(self):
+        """One frame each way. Returns the events, or None if there was nothing to send."""
+        forth, back = self.dialer.next_frame(), self.listener.next_frame()
+        if forth is None and back is None:
+            return None
+        if forth:
+            self.sent.append(frames._decode(forth[4:]))
+        return [*self.listener.receive(forth or b""), *self.dialer.receive(back or b"")]
+
+    def settle(self):
+        return [event for events in iter(self.step, None) for event in events]
+
+    def count(self, kind):
+        return sum(isinstance(message, kind) for message in self.sent)
+
+
+def test_a_snapshot_then_changes_in_batches():
+    a, b = member("a"), member("b")
+    a.journal.add(b"old")
+    pipe = Pipe(a, b)
+    assert pipe.settle() == [Connected("b"), Learned("a", (b"old",)), CaughtUp("a")]
+
+    pipe.sent.clear()
+    a.journal.remove(b"old")
+    for key in keys(0, MAX_BATCH + 5):
+        a.journal.add(key)
+        a.journal.add(key)
+    events = pipe.settle()
+    assert [len(message.keys) for message in pipe.sent] == [MAX_BATCH, 6]
+    assert events[0] == Forgotten("a", (b"old",))
+    assert [key for event in events[1:] for key in event.keys] == keys(0, MAX_BATCH + 5)
+    assert pipe.dialer.acknowledged == a.journal.number
+
+
+@pytest.mark.parametrize(("missed", "snapshots"), [(10, 0), (11, 1)])
+def test_a_reconnect_resends_what_was_lost_until_the_backlog_runs_out(missed, snapshots):
+    a, b = member("a", journal=Journal(max_backlog=10)), member("b")
+    first = Pipe(a, b)
+    first.settle()
+    for key in keys(0, missed):
+        a.journal.add(key)
+    assert first.dialer.next_frame()  # and it never arrives
+
+    second = Pipe(a, b)
+    assert CaughtUp("a") in second.settle()
+    assert second.count(frames.SnapshotStart) == snapshots
+    assert len(b.mirrors["a"]) == missed
+
+
+def test_a_restarted_writer_reports_only_the_differences_and_its_keys_hold_meanwhile():
+    before, after, b = member("a"), member("a", incarnation=2), member("b")
+    for writer, own in ((before, b"gone"), (after, b"new")):
+        writer.journal.add(b"kept")
+        writer.journal.add(own)
+    Pipe(before, b).settle()
+    pipe, events = Pipe(after, b), []
+    for more in iter(pipe.step, None):
+        events += more
+        assert b"kept" in b.mirrors["a"]
+    assert events[1:] == [Learned("a", (b"new",)), Forgotten("a", (b"gone",)), CaughtUp("a")]
+
+
+def test_peers_share_a_snapshot():
+    journal = Journal(max_backlog=1)
+    first = journal.snapshot()
+    journal.add(b"1")
+    assert journal.snapshot() is first
+    journal.add(b"2")
+    assert set(journal.snapshot().keys) == {b"1", b"2"}
+
+
+def test_questions_overtake_a_snapshot_and_are_bounded():
+    a = member("a")
+    for key in keys(0, 20 * MAX_BATCH):
+        a.journal.add(key)
+    pipe = Pipe(a, member("b"))
+    assert pipe.dialer.ask([b"too early"]) is None
+    while not pipe.count(frames.SnapshotKeys):
+        pipe.step()
+    id_ = pipe.dialer.ask([b"no", b"yes"])
+    assert Answered("b", id_, (False, True)) in pipe.step() + pipe.step()
+
+    assert all(pipe.dialer.ask([b"?"]) for _ in range(MAX_OPEN_ASKS))
+    assert pipe.dialer.ask([b"?"]) is None
+    assert sum(isinstance(event, Answered) for event in pipe.settle()) == MAX_OPEN_ASKS
+
+
+def test_full_tables_refuse_keys_and_go_on():
+    a = member("a", journal=Journal(max_keys=5))
+    b = member("b", mirrors={"a": Mirror(max_keys=3)})
+    assert [a.journal.add(key) for key in keys(0, 6)] == [True] * 5 + [False]
+    assert CaughtUp("a") in Pipe(a, b).settle()
+    assert (len(b.mirrors["a"]), b.mirrors["a"].refused) == (3, 2)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "reason"),
+    [
+        ({"roster": ROSTER | {"c": 2}}, None),
+        ({"slots": 32}, "'a' has 32 slots, and 'b' has 16"),
+        ({"roster": {"a": 3, "b": 1}}, "gives slot 3 to 'a'"),
+        ({"roster": ROSTER | {"c": 5}}, "gives slot 5 to 'c'"),
+    ],
+)
+def test_files_may_differ_except_on_slots(theirs, reason):
+    pipe = Pipe(member("a", **theirs), member("b", roster=ROSTER | {"d": 5}))
+    if reason is None:
+        assert CaughtUp("a") in pipe.settle()
+    else:
+        with pytest.raises(ProtocolError, match=reason):
+            pipe.settle()
+
+
+def test_strangers_and_wrong_addresses():
+    with pytest.raises(ProtocolError, match="'c' is not a peer"):
+        Pipe(member("c", roster=ROSTER | {"c": 2}), member("b")).settle()
+    roster = ROSTER | {"c": 2}
+    pipe = Pipe(member("a", roster=roster), member("b", roster=roster))
+    pipe.dialer.peer = "c"
+    with pytest.raises(ProtocolError, match="'b' answers at the address of 'c'"):
+        pipe.settle()
+
+
+@pytest.mark.parametrize(
+    ("end", "message"),
+    [
+        ("listener", frames.Changes(5, (b"gap",), b"\x01", True)),
+        ("listener", frames.Changes(0, (b"k",), b"", True)),
+        ("listener", frames.SnapshotKeys((b"k",))),
+        ("listener", frames.SnapshotEnd(3)),
+        ("listener", member("a").hello()),
+        ("dialer", frames.Resume(0)),
+        ("dialer", frames.Ack(1)),
+        ("dialer", frames.Answer(1, b"")),
+    ],
+)
+def test_a_message_out_of_place_changes_nothing(end, message):
+    b = member("b")
+    pipe = Pipe(member("a"), b)
+    pipe.settle()
+    with pytest.raises(ProtocolError):
+        list(getattr(pipe, end).receive(encode(message)))
+    assert (len(b.mirrors["a"]), b.mirrors["a"].number) == (0, 0)
+
+
+def test_a_peer_that_asks_and_never_reads():
+    pipe = Pipe(member("a"), member("b"))
+    pipe.settle()
+    with pytest.raises(ProtocolError, match="does not read"):
+        list(pipe.listener.receive(encode(frames.Ask(1, (b"?",))) * (MAX_OPEN_ASKS + 1)))
+
+
+def history(seed, seen):
+    """Changes, cut and overlapping streams, and restarts of either side, at random."""
+    rng = random.Random(seed)
+    a, b = member("a", journal=Journal(max_backlog=8)), member("b")
+    told, streams = set(), []
+
+    def tell(event):
+        if isinstance(event, Learned):
+            assert told.isdisjoint(event.keys)
+            told.update(event.keys)
+        elif isinstance(event, Forgotten):
+            assert told.issuperset(event.keys)
+            told.difference_update(event.keys)
+
+    def run(pipe):
+        """Pauses after every event, as the transport does, and delivers frames in pieces."""
+        while True:
+            frame = pipe.dialer.next_frame() or b""
+            cut = rng.randint(0, len(frame))
+            for piece in (frame[:cut], frame[cut:]):
+                yield
+                for event in pipe.listener.receive(piece):
+                    tell(event)
+                    yield
+            list(pipe.dialer.receive(pipe.listener.next_frame() or b""))
+            seen["snapshots"] += frame == encode(frames.SnapshotStart())
+
+    for incarnation in range(2, 300):
+        roll = rng.random()
+        if roll < 0.3:
+            rng.choice([a.journal.add, a.journal.remove])(bytes([rng.randrange(12)]))
+        elif roll < 0.33 or not streams:
+            streams = [*streams[-1:], run(Pipe(a, b))]
+        elif roll < 0.34:
+            kept, a = sorted(a.journal.keys)[1:], member("a", incarnation, journal=Journal(99, 8))
+            for key in kept:
+                a.journal.add(key)
+        elif roll < 0.345:
+            b, streams = member("b"), []
+            told.clear()
+        else:
+            stream = rng.choice(streams)
+            try:
+                for _ in range(rng.randint(1, 4)):
+                    next(stream)
+            except ProtocolError as error:
+                streams.remove(stream)
+                seen[str(error)] += 1
+        assert len(told) == len(b.mirrors["a"])
+
+    for event in Pipe(a, b).settle():
+        tell(event)
+    assert told == a.journal.keys, f"seed {seed}"
+
+
+def test_every_history_converges():
+    seen = Counter()
+    for seed in range(1000):
+        history(seed, seen)
+    assert seen.keys() == {"snapshots", "a newer stream from the same peer has taken over"}
+    assert min(seen.values()) > 1000

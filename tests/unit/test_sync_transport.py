@@ -1,0 +1,218 @@
+"""Real TLS between meshes, over streams in memory and on a virtual clock."""
+
+import contextlib
+import ssl
+
+import pytest
+import trio
+import trio.testing
+
+from peer_sync import frames, transport
+from peer_sync.events import Answered, CaughtUp, Connected, Disconnected, Learned
+from peer_sync.streams import Member
+from peer_sync.tls import make_contexts
+from peer_sync.transport import MAX_BACKOFF, PATIENCE, Mesh
+
+OLD, NEW = bytes(32), bytes(range(32))
+ROSTER = {"a": 0, "b": 1, "c": 2}
+
+
+class Node:
+    def __init__(self, network, name, secrets=(OLD,), slots=16):
+        self.member = Member(name, slots, ROSTER, incarnation=id(self))
+        self.events = []
+        contexts = make_contexts(secrets[0], secrets[1:])
+        self.mesh = Mesh(self.member, contexts, network.connect, self.events.append, self.judge)
+        self.nursery = None
+
+    def judge(self, peer, question):
+        return question == peer.encode()
+
+    async def run(self, task_status):
+        async with trio.open_nursery() as self.nursery:
+            task_status.started()
+            await self.mesh.dial_all()
+
+    def reasons(self, peer):
+        return [e.reason for e in self.events if isinstance(e, Disconnected) and e.peer == peer]
+
+    def is_synced_with(self, peer):
+        return Connected(peer) in self.events and CaughtUp(peer) in self.events
+
+
+class Network:
+    def __init__(self, nursery):
+        self.nursery, self.nodes = nursery, {}
+
+    async def start(self, name, **how):
+        node = Node(self, name, **how)
+        await self.nursery.start(node.run)
+        self.nodes[name] = node
+        return node
+
+    def stop(self, name):
+        self.nodes.pop(name).nursery.cancel_scope.cancel()
+
+    async def connect(self, name):
+        if name not in self.nodes:
+            raise ConnectionRefusedError("nobody listens")
+        ours, theirs = trio.testing.memory_stream_pair()
+        self.nodes[name].nursery.start_soon(self.nodes[name].mesh.accept, theirs)
+        return ours
+
+
+@pytest.fixture
+async def network(nursery):
+    return Network(nursery)
+
+
+@pytest.fixture
+async def pair(network):
+    a, b = await network.start("a"), await network.start("b")
+    await trio.sleep(1)
+    assert a.is_synced_with("b")
+    assert b.is_synced_with("a")
+    a.events.clear()
+    b.events.clear()
+    return a, b
+
+
+async def assert_undisturbed(a, b):
+    a.member.journal.add(b"key")
+    a.mesh.flush()
+    id_ = a.mesh.ask("b", [b"a", b"x"])
+    await trio.testing.wait_all_tasks_blocked()
+    assert Learned("a", (b"key",)) in b.events
+    assert Answered("b", id_, (True, False)) in a.events
+    assert a.reasons("b") == b.reasons("a") == []
+
+
+async def hear_out(stream):
+    """All that comes until the other side closes."""
+    heard = b""
+    with contextlib.suppress(trio.BrokenResourceError):
+        async for data in stream:
+            heard += data
+    return heard
+
+
+async def test_idle_streams_last(autojump_clock, pair):
+    await trio.sleep(20 * PATIENCE)
+    await assert_undisturbed(*pair)
+    assert pair[0].mesh.ask("c", [b"absent"]) is None
+
+
+async def test_back_off_grows_and_a_restarted_peer_cuts_it_short(autojump_clock, network, pair):
+    a, _ = pair
+    a.member.journal.add(b"key")
+    network.stop("b")
+    await trio.sleep(30 * MAX_BACKOFF)
+    tries = len(a.reasons("b"))
+    assert 30 <= tries <= 70
+    while len(a.reasons("b")) == tries:  # so that a whole back-off lies ahead
+        await trio.sleep(0.01)
+        await trio.lowlevel.checkpoint()
+
+    b = await network.start("b")
+    await trio.sleep(0.2)
+    assert Learned("a", (b"key",)) in b.events
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "get_along"),
+    [
+        ((OLD, NEW), (OLD,), True),
+        ((NEW, OLD), (OLD, NEW), True),
+        ((NEW,), (NEW, OLD), True),
+        ((NEW,), (OLD,), False),
+        ((NEW, OLD), (OLD,), False),
+    ],
+)
+async def test_each_step_of_a_key_rotation(autojump_clock, network, ours, theirs, get_along):
+    a, b = await network.start("a", secrets=ours), await network.start("b", secrets=theirs)
+    await trio.sleep(1)
+    assert a.is_synced_with("b") == b.is_synced_with("a") == get_along
+    if not get_along:
+        assert "it has another key" in b.reasons("a")
+
+
+async def test_both_sides_learn_why_they_disagree(autojump_clock, network):
+    a, b = await network.start("a"), await network.start("b", slots=32)
+    await trio.sleep(1)
+    assert "'a' has 16 slots, and 'b' has 32" in a.reasons("b")[-1]
+    assert "'b' has 32 slots, and 'a' has 16" in b.reasons("a")[-1]
+
+
+@pytest.mark.parametrize("flaw", ["no certificate", "another key", "TLS 1.2"])
+async def test_a_client_without_the_key_gets_nothing(autojump_clock, network, pair, flaw):
+    context = make_contexts(NEW if flaw == "another key" else OLD, [OLD]).dialer
+    if flaw == "no certificate":
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    elif flaw == "TLS 1.2":
+        context.minimum_version = context.maximum_version = ssl.TLSVersion.TLSv1_2
+    stream = trio.SSLStream(await network.connect("b"), context)
+    with contextlib.suppress(trio.BrokenResourceError):
+        await stream.send_all(frames.encode(Member("a", 16, ROSTER, 1).hello()))
+    assert await hear_out(stream) == b""
+    await trio.testing.wait_all_tasks_blocked()
+    assert pair[1].mesh.counters["strangers_refused"] == 1
+    await assert_undisturbed(*pair)
+
+
+@pytest.mark.parametrize(
+    ("data", "answer"),
+    [
+        (frames.encode(frames.Hello(2, "c", 16, ROSTER, 1)), b"protocol version 2"),
+        (b"\xff\xff\xff\xff", b"over the limit"),
+        (b"\x00\x00\x10\x00" + b"\x91" * 0x1000, b"not msgpack"),
+        (b"\x00\x00\x00\x09cut", b""),
+    ],
+    ids=["version", "oversized", "nested", "cut"],
+)
+async def test_a_bad_frame_costs_only_its_own_stream(autojump_clock, network, pair, data, answer):
+    stream = trio.SSLStream(await network.connect("b"), make_contexts(OLD).dialer)
+    await stream.send_all(data)
+    with trio.fail_after(PATIENCE + 0.1):
+        assert answer in await hear_out(stream)
+    await assert_undisturbed(*pair)
+
+
+async def test_silent_strangers_are_bounded_in_number_and_time(
+    autojump_clock, network, pair, monkeypatch
+):
+    monkeypatch.setattr(transport, "MAX_STRANGERS", 10)
+    _, b = pair
+    strangers = [await network.connect("b") for _ in range(50)]
+    await trio.testing.wait_all_tasks_blocked()
+    assert b.mesh.counters["strangers_refused"] == 40
+    c = await network.start("c")
+    await trio.sleep(1)
+    assert c.is_synced_with("b")
+    with trio.fail_after(PATIENCE):
+        assert [await hear_out(stream) for stream in strangers] == [b""] * 50
+    await assert_undisturbed(*pair)
+
+
+async def test_a_peer_that_never_reads_is_dropped(autojump_clock, network):
+    """It keeps talking, so only the stuck write can give it away."""
+    streams = [trio.SocketStream(end) for end in trio.socket.socketpair()]
+
+    async def connect(peer):
+        if peer != "b" or not streams:
+            raise ConnectionRefusedError("nobody listens")
+        return streams.pop()
+
+    deaf = trio.SSLStream(streams.pop(), make_contexts(OLD).listener, server_side=True)
+    network.connect = connect
+    a = await network.start("a")
+    for number in range(100_000):
+        a.member.journal.add(number.to_bytes(40))
+    hello = Member("b", 16, ROSTER, 1).hello()
+    await deaf.send_all(frames.encode(hello) + frames.encode(frames.Resume(None)))
+    for _ in range(int(PATIENCE) - 1):
+        await trio.sleep(1)
+        await deaf.send_all(frames.encode(frames.Ack(None)))
+    assert a.reasons("b") == []
+    await trio.sleep(1.1)
+    assert a.reasons("b")[0] == "no progress for 5 s"
