@@ -1,16 +1,21 @@
 # `sudo make demo` and `sudo make test` install all that they need, system packages included.
 
 PYTHON ?= /usr/bin/python3
+# Many tests mostly wait, so more of them run at once than a small machine has cores.
+JOBS ?= 3
 BIN := .venv/bin
 HOOKS := anycastd/datapath/hooks.bpf.o
 
-.PHONY: demo test lint wheel setup packages clean
+.PHONY: demo test bench lint wheel setup packages clean
 
 demo: setup
 	$(BIN)/anycast-lab run split-path route-change
 
 test: setup
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup $(PYTEST_ARGS)
+
+bench: setup
+	$(BIN)/python benchmarks/resync.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -83,7 +83,11 @@ def check(config_file: Path) -> None:
     help="Who forwards strays: the kernel (bpf) or the daemon (bpf-queue).",
 )
 @_run_dir_option
-@click.option("--verbose", is_flag=True, help="Also log what libbpf and the verifier say.")
+@click.option(
+    "--verbose",
+    is_flag=True,
+    help="Also log what libbpf and the verifier say, and why streams end.",
+)
 def run(config_file: Path, name: str, datapath_name: str, run_dir: Path, verbose: bool) -> None:
     """Put the hooks on, or take them over, and stay in the foreground.
 
@@ -92,7 +96,8 @@ def run(config_file: Path, name: str, datapath_name: str, run_dir: Path, verbose
     from anycastd import node
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("anycastd").setLevel(logging.DEBUG if verbose else logging.INFO)
+    for package in ("anycastd", "peer_sync"):
+        logging.getLogger(package).setLevel(logging.DEBUG if verbose else logging.INFO)
     node.run(config.load(config_file), name, datapath_name, run_dir)
 
 

@@ -38,18 +38,21 @@ def status(report: Mapping[str, Any]) -> str:
     summary = [
         ("node", f"{report['node']} (slot {report['slot']})"),
         ("ready", "yes" if report["ready"] else "no"),
-        ("synced", "yes" if report["synced"] else "no (this version does not talk to its peers)"),
+        ("synced", "yes" if report["synced"] else "no"),
         ("datapath", report["datapath"]),
         ("interfaces", ", ".join(report["interfaces"])),
         ("tunnel MTU", str(report["tunnel_mtu"])),
         ("announced", str(report["announced"])),
         ("learned", str(report["learned"])),
     ]
-    peers = [(p["name"], str(p["slot"]), p["address"], p["state"]) for p in report["peers"]]
+    peers = [
+        (p["name"], str(p["slot"]), p["address"], p["state"], p["problem"] or "")
+        for p in report["peers"]
+    ]
     counters = [(name, f"{value:,}") for name, value in report["counters"].items() if value]
     parts = [_table(summary)]
     if peers:
-        parts.append(_table([("PEER", "SLOT", "ADDRESS", "STATE"), *peers]))
+        parts.append(_table([("PEER", "SLOT", "ADDRESS", "STATE", ""), *peers]))
     if relayed := [(end["address"], str(end["port"])) for end in report["relayed"]]:
         parts.append(_table([("RELAYED, SO NOT RESCUED", "PORT"), *relayed]))
     if counters:

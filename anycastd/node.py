@@ -1,21 +1,23 @@
-"""`anycastd run`: wires a datapath, the control socket and the host's network together."""
+"""`anycastd run`: wires a datapath, the peers, the control socket and the network together."""
 
 import contextlib
 import logging
+import resource
 import signal
 import socket
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import trio
 
+from anycastd import peering
 from anycastd.config import Config
-from anycastd.core import gre
-from anycastd.datapath import ipvs, network, requirements
+from anycastd.datapath import counters, ipvs, network, requirements
 from anycastd.datapath.choose import choose
 from anycastd.datapath.interface import Datapath, Role
 from anycastd.errors import Refusal
-from anycastd.ops import control_server, rundir
+from anycastd.ops import alarms, control_server, rundir
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +29,14 @@ _SURVEY_INTERVAL = 1.0  # at least, in seconds: a host with full BGP tables neve
 def run(config: Config, name: str, datapath_name: str, run_dir: Path) -> None:
     node = config.node(name)
     requirements.require_privileges()
-    if config.secret is None:
-        raise Refusal(f"This user may not read {config.key_file}: use sudo.")
-    role = Role(config, node, gre.derive_key(config.secret), run_dir)
+    if not config.secrets:
+        raise Refusal("This user may not read the cluster's key files: use sudo.")
+    role = Role(config, node, run_dir)
     ipvs.require_no_overlap(role.view.services)
+
+    # Two streams for each peer, and those that have yet to greet.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     # A stop waits until the hooks are wholly on or wholly off again.
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
@@ -42,11 +48,12 @@ def run(config: Config, name: str, datapath_name: str, run_dir: Path) -> None:
                 "check --node, or behind NAT give the node a `bind` address."
             )
         datapath = choose(datapath_name, role)
-        with control_server.listening(run_dir) as listener:
+        with control_server.listening(run_dir) as control, peering.listening(role) as sync:
+            daemon = _Daemon(role, datapath, found)
             datapath.install(found)
             claim.sign(network.namespace_cookie())
             _warn_of_gaps(role, found)
-            trio.run(_Daemon(role, datapath, found).serve, listener, changes)
+            trio.run(daemon.serve, control, sync, changes)
 
 
 def _survey(role: Role) -> network.Network:
@@ -76,14 +83,20 @@ class _Daemon:
         self._role = role
         self._datapath = datapath
         self._network = found
+        self._peering = peering.Peering(role, datapath)
+        self._is_leaving = False
 
-    async def serve(self, listener: socket.socket, changes: network.Changes) -> None:
+    async def serve(
+        self, control: socket.socket, sync: socket.socket, changes: network.Changes
+    ) -> None:
+        commands = {"status": self._status, "leave": self._leave}
         with trio.open_signal_receiver(*_SIGNALS) as signals:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._datapath.serve)
+                nursery.start_soon(self._peering.serve, sync)
+                nursery.start_soon(alarms.watch, self._counters)
                 nursery.start_soon(self._follow_network, changes)
-                nursery.start_soon(control_server.serve, listener, {"status": self._status})
+                nursery.start_soon(control_server.serve, control, commands)
                 log.info(
                     "Node %s is ready: slot %d, datapath %s, on %s.",
                     self._role.node.name,
@@ -93,6 +106,8 @@ class _Daemon:
                 )
                 while await anext(signals) == signal.SIGHUP:
                     log.warning("SIGHUP is ignored: restart the daemon to apply a changed file.")
+                if self._is_leaving:
+                    await self._peering.say_goodbye()
                 nursery.cancel_scope.cancel()
         log.info("Stopped. Unless `anycastd teardown` did this, the hooks stay on.")
 
@@ -116,6 +131,15 @@ class _Daemon:
         self._network = found
         return True
 
+    def _leave(self) -> dict[str, Any]:
+        """`teardown` is about to stop us, and the hooks will not stay."""
+        self._is_leaving = True
+        return {}
+
+    def _counters(self) -> dict[str, int]:
+        total = Counter(self._datapath.counters()) + self._peering.counters()
+        return dict.fromkeys(counters.ALL, 0) | total
+
     def _status(self) -> dict[str, Any]:
         role = self._role
         interfaces = self._datapath.hooked_interfaces()
@@ -123,20 +147,13 @@ class _Daemon:
             "node": role.node.name,
             "slot": role.node.slot,
             "ready": bool(interfaces),
-            # Nodes exchange nothing but tunnelled segments, so none knows how another is.
-            "synced": not role.peers,
             "datapath": self._datapath.name,
             "interfaces": interfaces,
             "tunnel_mtu": role.tunnel_mtu(self._network),
-            "peers": [
-                {"name": peer.name, "slot": slot, "address": str(peer.address), "state": "unknown"}
-                for slot, peer in role.peers.items()
-            ],
+            **self._peering.report(),
             "relayed": [
                 {"address": str(address), "port": port}
                 for address, port in self._datapath.relayed()
             ],
-            "announced": 0,
-            "learned": 0,
-            "counters": self._datapath.counters(),
+            "counters": self._counters(),
         }

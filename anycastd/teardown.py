@@ -1,10 +1,11 @@
 """`anycastd teardown`: stops the daemon and undoes all that it did to the host."""
 
+import contextlib
 from pathlib import Path
 
 from anycastd.datapath import network, removal, requirements
 from anycastd.errors import Refusal
-from anycastd.ops import rundir
+from anycastd.ops import control, rundir
 from anycastd.ops.process import Process
 
 
@@ -16,6 +17,8 @@ def teardown(run_dir: Path) -> bool:
     if pid == 0:
         raise Refusal(f"The daemon of {run_dir} runs in another container: run teardown there.")
     if pid and (daemon := Process.find(pid)):
+        with contextlib.suppress(Refusal):  # then its peers find out by their probes
+            control.ask(run_dir, "leave")
         daemon.join_and_stop()
     with rundir.claim(run_dir) as claim:
         record = claim.record

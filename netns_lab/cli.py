@@ -98,7 +98,7 @@ def list_scenarios() -> None:
     """List the scenarios."""
     width = max(map(len, SCENARIOS))
     for name, scenario in SCENARIOS.items():
-        click.echo(f"{name:{width}}  {scenario.__doc__}")
+        click.echo(f"{name:{width}}  {scenario.summary}")
 
 
 @main.command()
@@ -107,7 +107,7 @@ def list_scenarios() -> None:
 )
 @_setup_options
 def run(names: tuple[str, ...], setup: runner.Setup) -> None:
-    """Run scenarios: on stock Linux, where each must fail, then with anycastd.
+    """Run scenarios: in a control, where each must fail, then with anycastd.
 
     Exits with 0 only if every one held.
     """
@@ -116,15 +116,16 @@ def run(names: tuple[str, ...], setup: runner.Setup) -> None:
     console = Console(highlight=False, markup=False)
     failed = []
     for name in names:
-        console.print(f"\n{name}: {SCENARIOS[name].__doc__}", style="bold", soft_wrap=True)
-        with console.status("on stock Linux"):
+        console.print(f"\n{name}: {SCENARIOS[name].summary}", style="bold", soft_wrap=True)
+        control = "hooks only" if SCENARIOS[name].control_has_hooks else "stock"
+        with console.status(f"the control ({control})"):
             outcomes = runner.play(SCENARIOS[name], dataclasses.replace(setup, datapath=None))
         with console.status("with anycastd"):
             outcomes += runner.play(SCENARIOS[name], setup)
-        console.print(_tabulate(outcomes))
+        console.print(_tabulate(outcomes, control))
         for outcome in outcomes:
             if outcome.complaint:
-                where = f"{outcome.datapath or 'stock'}, {outcome.tally.what}"
+                where = f"{outcome.datapath or control}, {outcome.tally.what}"
                 console.print(f"{where}: {outcome.complaint}", style="red", soft_wrap=True)
         if any(outcome.complaint for outcome in outcomes):
             failed.append(name)
@@ -133,16 +134,16 @@ def run(names: tuple[str, ...], setup: runner.Setup) -> None:
     console.print(f"Held: {', '.join(names)}.", style="bold green")
 
 
-def _tabulate(outcomes: list[runner.Outcome]) -> Table:
+def _tabulate(outcomes: list[runner.Outcome], control: str) -> Table:
     table = Table("nodes run", "traffic", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
-    for heading in ("transfers", "hashes ok", "resets", "tunnelled"):
+    for heading in ("transfers", "as expected", "resets", "tunnelled"):
         table.add_column(heading, justify="right")
     table.add_column("verdict")
     for outcome in outcomes:
         tally, wire = outcome.tally, outcome.wire
         expected, style = ("held", "green") if outcome.datapath else ("broke", "")
         table.add_row(
-            outcome.datapath or "stock",
+            outcome.datapath or control,
             tally.what,
             *(f"{n:,}" for n in (tally.transfers, tally.intact, wire.resets, wire.tunnelled)),
             "FAILED" if outcome.complaint else expected,

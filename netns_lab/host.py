@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import shutil
 import subprocess
@@ -80,6 +81,12 @@ class Host:
 
     def nft(self, script: str) -> None:
         self.run("nft", "--file", "-", stdin=script)
+
+    def nft_counters(self, table: str) -> dict[str, int]:
+        """The packets that each named counter of an inet table has seen."""
+        listing = json.loads(self.run("nft", "--json", f"list counters table inet {table}"))
+        counters = (item["counter"] for item in listing["nftables"] if "counter" in item)
+        return {counter["name"]: counter["packets"] for counter in counters}
 
     def sysctl(self, settings: Mapping[str, int | str]) -> None:
         with self.entered():

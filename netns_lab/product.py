@@ -1,12 +1,14 @@
 """anycastd on the lab's nodes, driven by its command line as an operator would."""
 
 import json
-import signal
+import re
+import resource
 import subprocess
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from signal import SIGTERM, Signals
 from typing import Any
 
 from netns_lab.host import Host, LabError, run, wait_until
@@ -15,6 +17,7 @@ from netns_lab.topology import FAMILIES, VIP, Lab
 
 # -P: a directory named anycastd where the user happens to stand must not hide the installed one.
 ANYCASTD = (sys.executable, "-P", "-m", "anycastd")
+RESET_HOLD = 5  # seconds; the default
 
 
 def run_dir(node: Host) -> Path:
@@ -35,19 +38,25 @@ class Cluster:
         self._lab = lab
         self._daemons: dict[Host, subprocess.Popen[bytes]] = {}
         self.file = lab.directory / "cluster.toml"
-        self.slots = slots or max(16, 1 << (len(lab.nodes) - 1).bit_length())
-        tables = [f'[cluster]\nkey_file = "cluster.key"\nslots = {self.slots}\n']
-        for family in FAMILIES:
-            tables.append(f'[[service]]\naddress = "{VIP[family]}"\nports = {json.dumps(ports)}\n')
-        for slot, node in enumerate(lab.nodes):
-            address = lab.address(node, tunnel_family)
-            tables.append(f'[[node]]\nname = "{node.name}"\nslot = {slot}\naddress = "{address}"\n')
-        self.file.write_text("\n".join(tables))
+        self._tunnel_family = tunnel_family
+        self._ports = ports
+        self.write_file(slots)
         if not (key := lab.directory / "cluster.key").exists():
             run(*ANYCASTD, "keygen", key)
 
+    def write_file(self, slots: int | None = None) -> None:
+        lab, ports = self._lab, json.dumps(self._ports)
+        slots = slots or max(16, 1 << (len(lab.nodes) - 1).bit_length())
+        tables = [f'[cluster]\nkey_file = "cluster.key"\nslots = {slots}\n']
+        for family in FAMILIES:
+            tables.append(f'[[service]]\naddress = "{VIP[family]}"\nports = {ports}\n')
+        for slot, node in enumerate(lab.nodes):
+            address = lab.address(node, self._tunnel_family)
+            tables.append(f'[[node]]\nname = "{node.name}"\nslot = {slot}\naddress = "{address}"\n')
+        self.file.write_text("\n".join(tables))
+
     def start(self, datapath: str = "auto", nodes: Sequence[Host] | None = None) -> None:
-        """Returns when each is ready."""
+        """Returns when each is ready and, unless only some are named, all are in sync."""
         for node in nodes or self._lab.nodes:
             with (node.directory / "anycastd.log").open("w") as log:
                 self._daemons[node] = node.spawn(
@@ -59,10 +68,23 @@ class Cluster:
                 )
         for node in nodes or self._lab.nodes:
             self._await_ready(node)
+        if not nodes:
+            self.await_sync()
 
-    def stop(self, node: Host, how: signal.Signals = signal.SIGTERM) -> int:
+    def await_sync(self) -> None:
+        def is_synced(node: Host) -> bool:
+            # From the log: with many nodes, a `status` for each look would starve them.
+            states = dict(re.findall(r"Peer (\S+) is (\w+)", self.log(node)))
+            return list(states.values()) == ["synced"] * (len(self._lab.nodes) - 1)
+
+        wait_until(lambda: all(map(is_synced, self._lab.nodes)), "the nodes to sync", timeout=120)
+
+    def signal(self, node: Host, which: Signals) -> None:
+        self._daemons[node].send_signal(which)
+
+    def stop(self, node: Host, how: Signals = SIGTERM) -> int:
         """Ends the daemon, which leaves its hooks on. Returns its exit status."""
-        self._daemons[node].send_signal(how)
+        self.signal(node, how)
         return self._daemons[node].wait(30)
 
     def teardown(self, node: Host) -> None:
@@ -80,6 +102,11 @@ class Cluster:
         for node in nodes or self._lab.nodes:
             total += Counter(self.status(node)["counters"])
         return total
+
+    def memory(self, node: Host) -> int:
+        """The daemon's resident bytes."""
+        pages = Path(f"/proc/{self._daemons[node].pid}/statm").read_text().split()[1]
+        return int(pages) * resource.getpagesize()
 
     def log(self, node: Host) -> str:
         return (node.directory / "anycastd.log").read_text()

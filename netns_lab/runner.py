@@ -1,18 +1,21 @@
 """Plays a scenario in a fresh lab, with or without the product, and judges what happened."""
 
+import signal
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from netns_lab import servers
 from netns_lab.product import Cluster
 from netns_lab.scenarios import Scenario
+from netns_lab.stage import Broken, Stage
 from netns_lab.topology import Lab, Layout, Wire
 from netns_lab.traffic import Tally
 
 
 @dataclass(frozen=True)
 class Setup:
-    datapath: str | None = "auto"  # None: stock Linux, the control
+    datapath: str | None = "auto"  # None: the control
     tunnel_family: int = 4
     wildcard: bool = False  # nginx listens on every address, not on the VIPs
     layout: Layout = field(default_factory=Layout)
@@ -27,37 +30,48 @@ class Outcome:
     @property
     def complaint(self) -> str | None:
         """Why this is not what the scenario claims."""
+        tally, wire = self.tally, self.wire
         if self.datapath is None:
-            if not self.tally.failures or not self.wire.resets:
-                return "stock Linux did not break, so the scenario proves nothing"
-        elif self.tally.failures:
-            return "; ".join(f"{n} times: {why}" for why, n in self.tally.failures.most_common(3))
-        elif self.wire.resets:
-            wire = self.wire
+            if not tally.failures or not (wire.resets or tally.wants_resets):
+                return "the control did not break, so the scenario proves nothing"
+        elif tally.failures:
+            return "; ".join(f"{n} times: {why}" for why, n in tally.failures.most_common(3))
+        elif tally.wants_resets:
+            return None if wire.server_resets else "no node sent a reset"
+        elif wire.resets:
             return f"resets: {wire.server_resets} from nodes, {wire.client_resets} from the client"
-        elif not self.wire.tunnelled:
+        elif not wire.tunnelled:
             return "nothing was tunnelled, so the path was not split"
         return None
 
 
-def equip(lab: Lab, setup: Setup) -> str | None:
-    """Starts the servers, and the product unless this is the control. Returns its datapath."""
+def equip(lab: Lab, setup: Setup, slots: int | None = None) -> Stage:
+    """Starts the servers, and the product unless this is the control."""
     servers.start_nginx(lab, wildcard=setup.wildcard)
-    cluster = Cluster(lab, tunnel_family=setup.tunnel_family)
+    cluster = Cluster(lab, tunnel_family=setup.tunnel_family, slots=slots)
     if setup.datapath is None:
-        return None
+        return Stage(lab, cluster, None)
     cluster.start(setup.datapath)
-    return str(cluster.status(lab.nodes[0])["datapath"])
+    return Stage(lab, cluster, cluster.status(lab.nodes[0])["datapath"])
 
 
 def play(scenario: Scenario, setup: Setup) -> list[Outcome]:
     with Lab(setup.layout) as lab:
-        return list(observe(scenario, lab, equip(lab, setup)))
+        stage = equip(lab, setup, scenario.slots)
+        if setup.datapath is None and scenario.control_has_hooks:
+            stage.cluster.start()
+            for node in lab.nodes:
+                stage.cluster.stop(node, signal.SIGKILL)
+        return list(observe(scenario, stage))
 
 
-def observe(scenario: Scenario, lab: Lab, datapath: str | None) -> Iterator[Outcome]:
-    before = lab.wire()
-    for tally in scenario(lab):
-        now = lab.wire()
-        yield Outcome(datapath, tally, now.since(before))
-        before = now
+def observe(scenario: Scenario, stage: Stage) -> Iterator[Outcome]:
+    before = stage.lab.wire()
+    try:
+        for tally in scenario.play(stage):
+            now = stage.lab.wire()
+            yield Outcome(stage.datapath, tally, now.since(before))
+            before = now
+    except Broken as broken:
+        tally = Tally("the rest", 1, Counter([str(broken)]))
+        yield Outcome(stage.datapath, tally, stage.lab.wire().since(before))

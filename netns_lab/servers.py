@@ -24,6 +24,8 @@ error_log stderr;
 events {{ worker_connections 1000; }}
 http {{
     access_log off;
+    send_timeout 400s;
+    client_body_timeout 400s;
     client_body_temp_path body;
     fastcgi_temp_path fastcgi;
     proxy_temp_path proxy;

@@ -9,7 +9,10 @@
                              10.0.3.0/24   +-------+
 """
 
+import contextlib
 import json
+import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from types import TracebackType
 from typing import NamedTuple, Self
@@ -19,6 +22,7 @@ from netns_lab.workspace import Workspace
 
 FAMILIES = (4, 6)
 VIP = {4: "198.51.100.25", 6: "2001:db8:a::25"}
+SYNC_PORT = 7473
 UPLINK = "eth0"  # on the client and the nodes; the router's links are named after them
 
 _MAX_NODES = 200
@@ -31,16 +35,25 @@ table inet lab {
     counter client_resets {}
     counter server_resets {}
     counter tunnelled {}
+    set parted { type ifname; flags timeout; }
     set cut { type ifname; }
     chain watch {
         type filter hook prerouting priority raw;
         iifname @cut drop
+        tcp sport 7473 accept
+        tcp dport 7473 accept
         iifname "client" tcp flags & rst == rst counter name client_resets
         iifname != "client" tcp flags & rst == rst counter name server_resets
-        meta l4proto gre counter name tunnelled
+        meta l4proto gre @th,16,16 != 0x88b5 counter name tunnelled
     }
     chain steer { type filter hook prerouting priority mangle; }
     chain lose { type filter hook forward priority filter; }
+    chain part {
+        type filter hook forward priority filter;
+        iifname @parted oifname != "client" drop
+        oifname @parted iifname != "client" drop
+    }
+    chain hold { type filter hook forward priority filter; }
     chain leave { type filter hook postrouting priority filter; oifname @cut drop; }
 }
 """
@@ -54,7 +67,10 @@ class Layout:
 
 
 class Wire(NamedTuple):
-    """Packets that have reached the router. A super-packet counts once."""
+    """Packets that have reached the router.
+
+    A super-packet counts once, and the nodes' probes and sync streams not at all.
+    """
 
     client_resets: int
     server_resets: int
@@ -151,6 +167,33 @@ class Lab:
         element = f'element inet lab cut {{ "{host.name}" }}'
         self.router.nft(f"add {element}\ndelete {element}")
 
+    @contextlib.contextmanager
+    def partitioned(self, node: Host, lasting: float | None = None) -> Iterator[None]:
+        """Drops all between this node and the others; the client still reaches each.
+
+        For the block or, given seconds, for that long: the block then ends no sooner.
+        """
+        name = f'"{self.nodes[self._number(node) - 1].name}"'
+        # The kernel ends it on time, however busy this machine is.
+        ends = time.monotonic() + (lasting or 0)
+        timeout = f"timeout {round(lasting * 1000)}ms" if lasting else ""
+        self.router.nft(f"add element inet lab parted {{ {name} {timeout} }}")
+        try:
+            yield
+            time.sleep(max(ends - time.monotonic(), 0))
+        finally:
+            self.router.nft("flush set inet lab parted")
+
+    @contextlib.contextmanager
+    def holding_announcements(self, node: Host) -> Iterator[None]:
+        """Drops what this node sends on the sync streams that it dials. TCP brings it later."""
+        name = self.nodes[self._number(node) - 1].name
+        self._replace_chain("hold", [f'iifname "{name}" tcp dport {SYNC_PORT} drop'])
+        try:
+            yield
+        finally:
+            self._replace_chain("hold", [])
+
     def lose(self, share: float) -> None:
         """Drops this share of packets each time they cross the router; tunnelled ones do twice."""
         if not 0 <= share <= 1:
@@ -159,9 +202,7 @@ class Lab:
         self._replace_chain("lose", [rule] if share >= 1e-6 else [])
 
     def wire(self) -> Wire:
-        listing = json.loads(self.router.run("nft", "--json", "list counters table inet lab"))
-        counters = (item["counter"] for item in listing["nftables"] if "counter" in item)
-        return Wire(**{counter["name"]: counter["packets"] for counter in counters})
+        return Wire(**self.router.nft_counters("lab"))
 
     def _number(self, node: Host) -> int:
         if node not in self.nodes:

@@ -27,6 +27,7 @@ class Tally:
     what: str
     transfers: int
     failures: Counter[str]  # by reason
+    wants_resets: bool = False  # of dead connections, which count as intact if reset in time
 
     @property
     def intact(self) -> int:
@@ -37,19 +38,23 @@ def url(family: int, path: str) -> str:
     return f"http://{VIP[4]}{path}" if family == 4 else f"http://[{VIP[6]}]{path}"
 
 
+def curl(lab: Lab, patience: int, *arguments: str) -> subprocess.Popen[bytes]:
+    return lab.client.spawn(
+        *("curl", "--disable", "--silent", "--show-error", "--fail", "--globoff"),
+        *("--noproxy", "*", "--max-time", str(patience), *arguments),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    )
+
+
 class Transfer:
     """One run of stock curl, through a pipe, so that it can be held at a known point."""
 
     def __init__(self, lab: Lab, content: bytes, *arguments: str) -> None:
         self._content = content
         self._held_at = len(content) // 4
-        self._curl = lab.client.spawn(
-            *("curl", "--disable", "--silent", "--show-error", "--fail", "--globoff"),
-            *("--noproxy", "*", "--max-time", str(PATIENCE), *arguments),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-        )
+        self._curl = curl(lab, PATIENCE, *arguments)
         self._input = cast(IO[bytes], self._curl.stdin)
         self._output = cast(IO[bytes], self._curl.stdout)
 

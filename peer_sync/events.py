@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Learned:
+    """The peer has named these keys; it may have done so before."""
+
     peer: str
     keys: tuple[bytes, ...]
 
 
 @dataclass(frozen=True)
 class Forgotten:
+    """Perhaps none: a long search for keys that have gone pauses at each of these."""
+
     peer: str
     keys: tuple[bytes, ...]
 
@@ -18,6 +22,20 @@ class Forgotten:
 @dataclass(frozen=True)
 class CaughtUp:
     """We hold all of the peer's keys. Comes once for each stream, and after each snapshot."""
+
+    peer: str
+
+
+@dataclass(frozen=True)
+class Started:
+    """The peer greets us for the first time since it, or we, started."""
+
+    peer: str
+
+
+@dataclass(frozen=True)
+class Left:
+    """The peer has said goodbye."""
 
     peer: str
 
@@ -44,4 +62,4 @@ class Disconnected:
     reason: str
 
 
-Event = Learned | Forgotten | CaughtUp | Answered | Connected | Disconnected
+Event = Learned | Forgotten | CaughtUp | Started | Left | Answered | Connected | Disconnected

@@ -53,7 +53,7 @@ class SnapshotKeys:
 
 @dataclass(frozen=True)
 class SnapshotEnd:
-    number: int  # of the last change that it includes
+    number: int  # of the last change before it began
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,11 @@ class Answer:
     verdicts: bytes  # for each question, 1 for yes and 0 for no
 
 
+@dataclass(frozen=True)
+class Goodbye:
+    pass
+
+
 Message = (
     Hello
     | Refuse
@@ -94,6 +99,7 @@ Message = (
     | Ack
     | Ask
     | Answer
+    | Goodbye
 )
 
 
@@ -137,6 +143,7 @@ _SHAPES: Mapping[type[Message], tuple[Callable[[object], bool], ...]] = {
     Ack: (_optional_number,),
     Ask: (_number, _items),
     Answer: (_number, _flags),
+    Goodbye: (),
 }
 _TYPES: tuple[Any, ...] = tuple(_SHAPES)
 

@@ -1,44 +1,48 @@
 """A node's own set of keys, and the last changes to it."""
 
 import itertools
-import weakref
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from peer_sync.frames import MAX_BATCH, MAX_ITEM, Changes
+from peer_sync.shards import Shards
 
-MAX_KEYS = 1 << 21
+MAX_KEYS = 1 << 20
 MAX_BACKLOG = 1 << 16
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    number: int
-    keys: tuple[bytes, ...]
 
 
 class Journal:
     def __init__(self, max_keys: int = MAX_KEYS, max_backlog: int = MAX_BACKLOG) -> None:
-        self.keys: set[bytes] = set()
         self.number = 0  # of the last change
+        self.overruns = 0  # times that a peer was further behind than the backlog reaches
+        self._keys = Shards()
         self._max_keys = max_keys
         self._backlog: deque[tuple[bytes, bool]] = deque(maxlen=max_backlog)
-        self._snapshot: weakref.ref[Snapshot] | None = None
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._keys
 
     def add(self, key: bytes) -> bool:
         """Returns False, and changes nothing, if the set is full."""
         if len(key) > MAX_ITEM:
             raise ValueError(f"a key has at most {MAX_ITEM} bytes, not {len(key)}")
-        if key not in self.keys:
-            if len(self.keys) >= self._max_keys:
+        if key not in self._keys:
+            if len(self._keys) >= self._max_keys:
                 return False
-            self.keys.add(key)
+            self._keys.put(key)
             self._record(key, True)
         return True
 
+    def repeat(self, key: bytes) -> None:
+        """Has the peers learn a key again, so that it is their latest news of it."""
+        if key in self._keys:
+            self._record(key, True)
+
     def remove(self, key: bytes) -> None:
-        if key in self.keys:
-            self.keys.remove(key)
+        if self._keys.discard(key):
             self._record(key, False)
 
     def can_resume(self, after: int) -> bool:
@@ -52,13 +56,19 @@ class Journal:
         keys, present = tuple(key for key, _ in batch), bytes(added for _, added in batch)
         return Changes(after, keys, present, is_latest=behind <= MAX_BATCH)
 
-    def snapshot(self) -> Snapshot:
-        """Peers that need one at the same time, as all do after our restart, share one copy."""
-        snapshot = self._snapshot() if self._snapshot else None
-        if snapshot is None or not self.can_resume(snapshot.number):
-            snapshot = Snapshot(self.number, tuple(self.keys))
-            self._snapshot = weakref.ref(snapshot)
-        return snapshot
+    def batches(self) -> Iterator[tuple[bytes, ...]]:
+        """Every key that stays in the set throughout, and perhaps those that come or go meanwhile.
+
+        That does for a snapshot, because the changes since its start follow it.
+        """
+        waiting: list[bytes] = []
+        for index in self._keys.indexes():
+            waiting += self._keys.part(index)
+            while len(waiting) >= MAX_BATCH:
+                yield tuple(waiting[:MAX_BATCH])
+                del waiting[:MAX_BATCH]
+        if waiting:
+            yield tuple(waiting)
 
     def _record(self, key: bytes, present: bool) -> None:
         self._backlog.append((key, present))

@@ -1,60 +1,63 @@
 """Our copy of one peer's set of keys. It outlives the streams that feed it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from peer_sync.frames import MAX_BATCH
-from peer_sync.journal import MAX_KEYS
+from peer_sync.shards import Shards
 
 
 class Mirror:
     """During a snapshot the old keys still count, until its end shows which have gone."""
 
-    def __init__(self, max_keys: int = MAX_KEYS) -> None:
+    def __init__(self) -> None:
         self.incarnation: int | None = None
         self.number: int | None = None  # of the last change; None unless the copy is whole
         self.feeder: object = None  # the one stream that may write
+        self.is_current = False  # that stream lives, and has brought all that the peer has
         self.refused = 0  # keys for which there was no room
-        self._max_keys = max_keys
-        self._keys: set[bytes] = set()
-        self._doubtful: set[bytes] = set()
+        self._keys = Shards()  # each with the generation in which the peer last named it
+        self._generation = 0
 
     def __len__(self) -> int:
-        return len(self._keys) + len(self._doubtful)
+        return len(self._keys)
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._keys or key in self._doubtful
+        return key in self._keys
 
-    def add(self, keys: Iterable[bytes]) -> tuple[bytes, ...]:
-        """Returns those that are new."""
-        new = []
+    def add(self, keys: Iterable[bytes], room: int) -> tuple[bytes, ...]:
+        """Takes no more than `room` new keys. Returns all that it now holds of these."""
+        most = len(self._keys) + room
+        held = []
         for key in keys:
-            if key in self._doubtful:
-                self._doubtful.remove(key)
-            elif key in self._keys:
-                continue
-            elif len(self._keys) < self._max_keys and len(self) < 2 * self._max_keys:
-                new.append(key)
+            if len(self._keys) < most or key in self._keys:
+                self._keys.put(key, self._generation)
+                held.append(key)
             else:
                 self.refused += 1
-                continue
-            self._keys.add(key)
-        return tuple(new)
+        return tuple(held)
 
     def remove(self, keys: Iterable[bytes]) -> tuple[bytes, ...]:
         """Returns those that were there."""
-        gone = self._keys.intersection(keys)
-        self._keys -= gone
-        return tuple(sorted(gone))
+        return tuple(filter(self._keys.discard, keys))
 
     def doubt_all(self) -> None:
-        self.number = None
-        smaller, larger = sorted((self._keys, self._doubtful), key=len)
-        larger |= smaller
-        self._keys, self._doubtful = set(), larger
+        self.number, self.is_current = None, False
+        self._generation += 1
 
-    def drop_doubtful(self) -> tuple[bytes, ...]:
-        """Removes and returns one batch, so that the caller never stalls."""
-        batch = tuple(self._doubtful.pop() for _ in range(min(MAX_BATCH, len(self._doubtful))))
-        if not self._doubtful:
-            self._doubtful = set()  # a set never shrinks
-        return batch
+    def drop_doubtful(self) -> Iterator[tuple[bytes, ...]]:
+        """Removes the keys that are in doubt now, and not named again before their turn comes.
+
+        Each step takes one part, so that the caller never stalls, and may find none there.
+        """
+        generation = self._generation
+        return (
+            self.remove(
+                [key for key, named in self._keys.part(index).items() if named < generation]
+            )
+            for index in self._keys.indexes()
+        )
+
+    def abandon(self) -> Iterator[tuple[bytes, ...]]:
+        """Ends the stream, so that the next brings a snapshot, and drops every key as above."""
+        self.feeder = None
+        self.doubt_all()
+        return self.drop_doubtful()

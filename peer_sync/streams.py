@@ -8,22 +8,27 @@
                                 <-    Ack
     Ask                         ->
                                 <-    Answer
+    Goodbye                     ->
 
 Output is made only when the transport asks for it, a frame at a time. So a peer that never reads
-costs one frame, and falls behind the backlog instead of making it grow.
+costs one write, and falls behind the backlog instead of making it grow.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from peer_sync import frames
-from peer_sync.events import Answered, CaughtUp, Connected, Event, Forgotten, Learned
+from peer_sync.events import Answered, CaughtUp, Connected, Event, Forgotten, Learned, Left, Started
 from peer_sync.frames import MAX_BATCH, MAX_ITEM, Message, ProtocolError
 from peer_sync.journal import Journal
 from peer_sync.mirror import Mirror
 
 MAX_OPEN_ASKS = 64
+MAX_MIRRORED = 1 << 21  # keys, of all peers together
+
+# Takes questions, and gives a verdict for each.
+Judge = Callable[[Sequence[bytes]], Iterable[bool]]
 
 
 @dataclass
@@ -36,10 +41,14 @@ class Member:
     incarnation: int  # random, and new with each journal
     journal: Journal = field(default_factory=Journal)
     mirrors: dict[str, Mirror] = field(default_factory=dict)
+    max_mirrored: int = MAX_MIRRORED
 
     def __post_init__(self) -> None:
-        for name in self.roster.keys() - {self.name}:
+        for name in sorted(self.roster.keys() - {self.name}):
             self.mirrors.setdefault(name, Mirror())
+
+    def room(self) -> int:
+        return self.max_mirrored - sum(map(len, self.mirrors.values()))
 
     def hello(self) -> frames.Hello:
         return frames.Hello(frames.VERSION, self.name, self.slots, self.roster, self.incarnation)
@@ -108,22 +117,24 @@ class Dialer(_End):
         self._snapshot: Iterator[Message] = iter(())
         self._owes_heartbeat = False
         self._open_asks: dict[int, int] = {}  # from the id to the number of questions
-        self._last_id = 0
         self._outbox.append(member.hello())
 
-    def ask(self, questions: Sequence[bytes]) -> int | None:
-        """Returns the id that the answer will have, or None if the peer cannot be asked now.
+    def ask(self, id_: int, questions: Sequence[bytes]) -> bool:
+        """Returns whether the peer can be asked now. The id must be new, and the answer has it too.
 
         Questions go ahead of waiting keys.
         """
-        if len(questions) > MAX_BATCH or any(len(each) > MAX_ITEM for each in questions):
+        if len(questions) > MAX_BATCH or max(map(len, questions), default=0) > MAX_ITEM:
             raise ValueError(f"an ask holds {MAX_BATCH} questions of {MAX_ITEM} bytes at most")
         if not self.is_open or len(self._open_asks) >= MAX_OPEN_ASKS:
-            return None
-        self._last_id += 1
-        self._open_asks[self._last_id] = len(questions)
-        self._outbox.append(frames.Ask(self._last_id, tuple(questions)))
-        return self._last_id
+            return False
+        self._open_asks[id_] = len(questions)
+        self._outbox.append(frames.Ask(id_, tuple(questions)))
+        return True
+
+    def say_goodbye(self) -> None:
+        """The peer will end the stream."""
+        self._outbox.append(frames.Goodbye())
 
     def beat(self) -> None:
         """Makes sure that something is sent, which the peer will acknowledge."""
@@ -157,6 +168,7 @@ class Dialer(_End):
             return part
         journal = self._member.journal
         if self._sent is None or not journal.can_resume(self._sent):
+            journal.overruns += self._sent is not None
             self._snapshot = self._parts_of_snapshot()
             return next(self._snapshot)
         if self._sent == journal.number and not self._owes_heartbeat:
@@ -167,24 +179,21 @@ class Dialer(_End):
         return changes
 
     def _parts_of_snapshot(self) -> Iterator[Message]:
-        snapshot = self._member.journal.snapshot()
-        self._sent, self._owes_heartbeat = snapshot.number, True
+        number = self._sent = self._member.journal.number
+        self._owes_heartbeat = True
         yield frames.SnapshotStart()
-        for start in range(0, len(snapshot.keys), MAX_BATCH):
-            yield frames.SnapshotKeys(snapshot.keys[start : start + MAX_BATCH])
-        yield frames.SnapshotEnd(snapshot.number)
+        yield from map(frames.SnapshotKeys, self._member.journal.batches())
+        yield frames.SnapshotEnd(number)
 
 
 class Listener(_End):
     """Takes the keys and questions of whichever peer has dialled."""
 
-    def __init__(self, member: Member, judge: Callable[[str, bytes], bool]) -> None:
-        """`judge` takes the peer's name and a question, and gives the verdict."""
+    def __init__(self, member: Member, judge: Judge) -> None:
         super().__init__(member)
         self.peer: str | None = None
         self._judge = judge
         self._in_snapshot = False
-        self._is_caught_up = False
         self._owes_ack = False
 
     def receive(self, data: bytes) -> Iterator[Event]:
@@ -192,28 +201,31 @@ class Listener(_End):
             yield event
             self._require_turn()  # the caller may have served a newer stream meanwhile
 
+    def close(self) -> None:
+        if self.peer is not None and (mirror := self._member.mirrors[self.peer]).feeder is self:
+            mirror.feeder, mirror.is_current = None, False
+
     def _require_turn(self) -> None:
         if self.peer is not None and self._member.mirrors[self.peer].feeder is not self:
-            raise ProtocolError("a newer stream from the same peer has taken over")
+            raise ProtocolError("its keys were dropped, or a newer stream has taken over")
 
     def _handle(self, message: Message) -> Iterator[Event]:
         if self.peer is None:
             if not isinstance(message, frames.Hello):
                 raise _out_of_place(message)
-            self._greet(message)
+            yield from self._greet(message)
             return
         self._require_turn()
         peer, mirror = self.peer, self._member.mirrors[self.peer]
         self._owes_ack = True
         match message:
             case frames.SnapshotStart():
-                self._in_snapshot, self._is_caught_up = True, False
+                self._in_snapshot = True
                 mirror.doubt_all()
             case frames.SnapshotKeys(keys) if self._in_snapshot:
-                if new := mirror.add(keys):
-                    yield Learned(peer, new)
+                yield Learned(peer, mirror.add(keys, self._member.room()))
             case frames.SnapshotEnd(number) if self._in_snapshot:
-                while gone := mirror.drop_doubtful():
+                for gone in mirror.drop_doubtful():
                     yield Forgotten(peer, gone)
                 self._in_snapshot, mirror.number = False, number
             case frames.Changes(after, keys, present) if after == mirror.number and len(
@@ -223,30 +235,34 @@ class Listener(_End):
             case frames.Ask(id_, questions):
                 if len(self._outbox) >= MAX_OPEN_ASKS:
                     raise ProtocolError("it asks and does not read the answers")
-                verdicts = bytes(self._judge(peer, question) for question in questions)
-                self._outbox.append(frames.Answer(id_, verdicts))
+                self._outbox.append(frames.Answer(id_, bytes(self._judge(questions))))
+            case frames.Goodbye():
+                yield Left(peer)
+                raise ProtocolError("it said goodbye")
             case _:
                 raise _out_of_place(message)
 
-    def _greet(self, hello: frames.Hello) -> None:
+    def _greet(self, hello: frames.Hello) -> Iterator[Event]:
         self._member.require_agreement(hello)
         self.peer = hello.name
         mirror = self._member.mirrors[hello.name]
-        mirror.feeder = self
-        if mirror.incarnation != hello.incarnation:
+        mirror.feeder, mirror.is_current = self, False
+        if has_started := mirror.incarnation != hello.incarnation:
             mirror.incarnation, mirror.number = hello.incarnation, None
         self._outbox += (self._member.hello(), frames.Resume(mirror.number))
+        if has_started:
+            yield Started(hello.name)
 
     def _apply(self, peer: str, mirror: Mirror, changes: frames.Changes) -> Iterator[Event]:
         """A batch counts as applied only once its events are out; until then it may come again."""
         last_word = dict(zip(changes.keys, changes.present, strict=True))
         if gone := mirror.remove(key for key, present in last_word.items() if not present):
             yield Forgotten(peer, gone)
-        if new := mirror.add(key for key, present in last_word.items() if present):
-            yield Learned(peer, new)
+        if named := [key for key, present in last_word.items() if present]:
+            yield Learned(peer, mirror.add(named, self._member.room()))
         mirror.number = changes.after + len(changes.keys)
-        if changes.is_latest and not self._is_caught_up:
-            self._is_caught_up = True
+        if changes.is_latest and not mirror.is_current:
+            mirror.is_current = True
             yield CaughtUp(peer)
 
     def _next_unprompted(self) -> Message | None:

@@ -2,15 +2,17 @@
 
 import contextlib
 import logging
+import os
 import random
+import ssl
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 import trio
 
-from peer_sync.events import Disconnected, Event
+from peer_sync.events import Disconnected, Event, Forgotten, Learned
 from peer_sync.frames import ProtocolError
-from peer_sync.streams import Dialer, Listener, Member, refusal
+from peer_sync.streams import Dialer, Judge, Listener, Member, refusal
 from peer_sync.tls import Contexts
 
 log = logging.getLogger(__name__)
@@ -21,11 +23,13 @@ FIRST_BACKOFF, MAX_BACKOFF = 0.1, 10.0
 MAX_STRANGERS = 512  # streams that have not greeted yet; a further one ends the oldest
 
 _READ_BYTES = 64 << 10
+_WRITE_BYTES = 16 << 10  # and the rest of the last frame
 _REFUSAL_PATIENCE = 0.5
+_GOODBYE_PATIENCE = 1.0
 _STREAM_ERRORS = (OSError, ProtocolError, trio.BrokenResourceError, trio.TooSlowError)
 
 
-class _Signal:
+class Signal:
     """Stays set until its one waiter has seen it."""
 
     def __init__(self) -> None:
@@ -46,7 +50,7 @@ class Mesh:
         contexts: Contexts,
         connect: Callable[[str], Awaitable[trio.abc.Stream]],
         on_event: Callable[[Event], None],
-        judge: Callable[[str, bytes], bool],
+        judge: Judge,
     ) -> None:
         """`connect` opens a plain stream to the peer of that name. The callbacks must not block."""
         self.contexts = contexts  # new streams use whatever is here
@@ -55,8 +59,8 @@ class Mesh:
         self._connect = connect
         self._on_event = on_event
         self._judge = judge
-        self._dialers: dict[str, tuple[Dialer, _Signal]] = {}
-        self._redial = {peer: _Signal() for peer in member.mirrors}
+        self._dialers: dict[str, tuple[Dialer, Signal]] = {}
+        self._redial = {peer: Signal() for peer in member.mirrors}
         self._strangers: dict[trio.CancelScope, None] = {}  # oldest first
         self._listening: dict[str, trio.CancelScope] = {}
 
@@ -65,13 +69,27 @@ class Mesh:
         for _, wake in self._dialers.values():
             wake.set()
 
-    def ask(self, peer: str, questions: Sequence[bytes]) -> int | None:
+    def ask(self, peer: str, id_: int, questions: Sequence[bytes]) -> bool:
         """As Dialer.ask."""
         if peer not in self._dialers:
-            return None
+            return False
         dialer, wake = self._dialers[peer]
         wake.set()
-        return dialer.ask(questions)
+        return dialer.ask(id_, questions)
+
+    def hurry(self, peer: str) -> None:
+        """Cuts the back-off short."""
+        self._redial[peer].set()
+
+    async def say_goodbye(self) -> None:
+        """To the peers that we have a stream to. Waits up to a second for them to hear it."""
+        told = [dialer for dialer, _ in self._dialers.values()]
+        for dialer in told:
+            dialer.say_goodbye()
+        self.flush()
+        with trio.move_on_after(_GOODBYE_PATIENCE):
+            while any(dialer in told for dialer, _ in self._dialers.values()):  # noqa: ASYNC110
+                await trio.sleep(0.01)
 
     async def dial_all(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -88,8 +106,9 @@ class Mesh:
                     self._welcome(end.peer, scope)
 
             stream = trio.SSLStream(plain, self.contexts.listener, server_side=True)
-            reason = await self._converse(stream, end, _Signal(), note_progress)
+            reason = await self._converse(stream, end, Signal(), note_progress)
             log.debug("A stream from %s ended: %s", end.peer or "a stranger", reason)
+        end.close()
         if end.peer is None:
             self.counters["strangers_refused"] += 1
 
@@ -112,7 +131,7 @@ class Mesh:
             self._listening[peer].cancel()
         self._listening[peer] = scope
         # It is up, and may have restarted and be waiting for our keys.
-        self._redial[peer].set()
+        self.hurry(peer)
 
     async def _keep_dialling(self, peer: str) -> None:
         backoff = FIRST_BACKOFF
@@ -131,9 +150,11 @@ class Mesh:
         try:
             with trio.fail_after(PATIENCE):
                 plain = await self._connect(peer)
+        except trio.TooSlowError:
+            return "its port does not answer, as behind a firewall"
         except _STREAM_ERRORS as error:
             return _describe(error)
-        end, wake = self._dialers[peer] = Dialer(self._member, peer), _Signal()
+        end, wake = self._dialers[peer] = Dialer(self._member, peer), Signal()
         try:
             return await self._converse(trio.SSLStream(plain, self.contexts.dialer), end, wake)
         finally:
@@ -143,7 +164,7 @@ class Mesh:
         self,
         stream: trio.SSLStream[trio.abc.Stream],
         end: Dialer | Listener,
-        wake: _Signal,
+        wake: Signal,
         note_progress: Callable[[], None] = lambda: None,
     ) -> str:
         """Returns why the stream ended, and closes it."""
@@ -178,15 +199,16 @@ class Mesh:
                     note_progress()
                     self._on_event(event)
                     wake.set()
-                    await trio.lowlevel.checkpoint()
+                    if isinstance(event, Learned | Forgotten):  # the others take no time
+                        await trio.lowlevel.checkpoint()
                 note_progress()
                 wake.set()
 
         async def write() -> None:
             next_beat = trio.current_time() + HEARTBEAT
             while True:
-                while (frame := end.next_frame()) is not None:
-                    await send(frame)
+                while data := _gather(end):
+                    await send(data)
                     next_beat = trio.current_time() + HEARTBEAT
                 with trio.move_on_at(next_beat) as idle:
                     await wake.wait()
@@ -204,10 +226,20 @@ class Mesh:
         return _describe(failures[0])
 
 
+def _gather(end: Dialer | Listener) -> bytes:
+    """Several frames for one write, which takes several turns of a busy event loop."""
+    data = b""
+    while len(data) < _WRITE_BYTES and (frame := end.next_frame()):
+        data += frame
+    return data
+
+
 def _describe(error: BaseException) -> str:
     if isinstance(error, trio.TooSlowError):
         return f"no progress for {PATIENCE:g} s"
     cause = error.__cause__ or error
     if "CERTIFICATE" in str(cause) or "UNKNOWN_CA" in str(cause):
         return "it has another key"
+    if isinstance(cause, OSError) and not isinstance(cause, ssl.SSLError) and cause.errno:
+        return os.strerror(cause.errno).lower()
     return str(cause) or "the stream broke"

@@ -16,10 +16,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--histories", type=int, default=1000, help="How many to simulate.")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name != "unit":
             item.add_marker(pytest.mark.root)
+    items.sort(key=lambda item: not item.get_closest_marker("early"))
 
 
 def pytest_runtest_setup(item):

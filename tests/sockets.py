@@ -1,11 +1,12 @@
 """Real sockets on a lab's hosts."""
 
+import re
 import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
 
 from anycastd.core.ranges import RangePlan
-from netns_lab.topology import VIP
+from netns_lab.topology import SYNC_PORT, VIP
 
 AF = {4: socket.AF_INET, 6: socket.AF_INET6}
 PLAN = RangePlan(16)
@@ -72,6 +73,30 @@ def assert_serves(lab, listener, family, count=5, **how):
             assert_works(client, server)
 
 
+def transfer(sender, receiver, size):
+    with ThreadPoolExecutor(1) as pool, receiver.makefile("rb", buffering=0) as arriving:
+        sending = pool.submit(sender.sendall, bytes(size))
+        while size:
+            size -= len(more := arriving.read(min(size, 1 << 20)))
+            assert more
+        sending.result()
+
+
+def conjure(host, family, client, port, window):
+    """An established socket that has sent all of the window, made without a peer."""
+    made = tcp(host, family)
+    for option, value in [
+        (TCP_REPAIR, 1),
+        (TCP_REPAIR_QUEUE, SEND_QUEUE),
+        (TCP_QUEUE_SEQ, struct.pack("I", window.first)),
+    ]:
+        made.setsockopt(socket.IPPROTO_TCP, option, value)
+    made.bind((VIP[family], PORT))
+    made.connect((client, port))
+    made.sendall(bytes(len(window) - 1))
+    return made
+
+
 def abort(connection):
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     connection.close()
@@ -116,6 +141,6 @@ def kernel_counter(host, name):
 
 
 def states(host):
-    """The state of each TCP socket that is not a listener."""
+    """The state of each TCP socket that is neither a listener nor a sync stream."""
     lines = host.run("ss", "--tcp", "--numeric", "--no-header", "state", "connected").splitlines()
-    return [line.split()[0] for line in lines]
+    return [line.split()[0] for line in lines if not re.search(rf":{SYNC_PORT}\b", line)]

@@ -8,7 +8,7 @@ import time
 
 from scapy.layers.inet import IP, TCP
 from scapy.layers.inet6 import IPv6
-from scapy.layers.l2 import Ether
+from scapy.layers.l2 import GRE, Ether
 from sockets import AF, PATIENCE, PORT
 
 from netns_lab.topology import UPLINK, VIP
@@ -65,6 +65,10 @@ class Capture:
 
 def is_synack(packet):
     return TCP in packet and packet[TCP].flags.S and packet[TCP].flags.A
+
+
+def is_tunnelled(packet):
+    return GRE in packet and packet[GRE].proto != 0x88B5  # a probe
 
 
 class Puppet:

@@ -25,7 +25,9 @@ class Config:
     services: tuple[Service, ...]
     nodes: tuple[Node, ...]
     key_file: Path
-    secret: bytes | None = field(repr=False)  # None if this user may not read the key file
+    # The one in use, then any other that is accepted. Empty if this user may not read them all.
+    secrets: tuple[bytes, ...] = field(repr=False)
+    second_key_file: Path | None = None
     slots: int = 16
     reset_hold: float = 5
     tunnel_mtu: int | None = None

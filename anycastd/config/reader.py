@@ -22,6 +22,7 @@ MAX_SERVICES = 1024
 _KEYS: Mapping[str, Mapping[str, Callable[[object], object]]] = {
     "cluster": {
         "key_file": values.text,
+        "second_key_file": values.text,
         "slots": values.slots,
         "reset_hold": values.seconds,
         "tunnel_mtu": values.mtu,
@@ -75,10 +76,13 @@ def load(path: Path) -> Config:
     nodes = reader.tables("node", document.get("node"))
     reader.check_services(services)
     reader.check_nodes(cluster, services, nodes)
-    secret = None
-    if "key_file" in cluster.good:
-        cluster.good["key_file"] = path.parent / cluster.good["key_file"]
-        secret = reader.secret(cluster.good["key_file"])
+    secrets = []
+    for key in ("key_file", "second_key_file"):
+        if key in cluster.good:
+            cluster.good[key] = path.parent / cluster.good[key]
+            secrets.append(reader.secret(key, cluster.good[key]))
+    if len(secrets) == 2 and secrets[0] and secrets[0] == secrets[1]:
+        reader.warnings.append("second_key_file holds the same key as key_file, so it adds none.")
     if reader.mistakes:
         raise ConfigError(path, reader.mistakes)
     return Config(
@@ -87,7 +91,7 @@ def load(path: Path) -> Config:
             for table in services
         ),
         nodes=tuple(Node(**table.good) for table in nodes),
-        secret=secret,
+        secrets=tuple(filter(None, secrets)) if all(secrets) else (),
         warnings=tuple(reader.warnings),
         **cluster.good,
     )
@@ -216,14 +220,14 @@ class _Reader:
                     "packets of 1280 bytes: their uploads would stall on a split path."
                 )
 
-    def secret(self, path: Path) -> bytes | None:
+    def secret(self, key: str, path: Path) -> bytes | None:
         try:
             secret = keyfile.read(path)
         except keyfile.KeyForbidden:
             self.warnings.append(f"This user may not read {path}, so it was not checked.")
             return None
         except Refusal as error:
-            self.mistakes.append(f"[cluster], key_file: {str(error).rstrip('.')}")
+            self.mistakes.append(f"[cluster], {key}: {str(error).rstrip('.')}")
             return None
         if keyfile.is_exposed(path):
             self.warnings.append(f"Other users have access to {path}: chmod it to 600.")

@@ -13,7 +13,8 @@ from anycastd.core.services import ServiceTable
 class Action(enum.Enum):
     DELIVER = "to the local stack"
     FORWARD = "through the tunnel"
-    UNRESOLVED = "nowhere: no node is known to have the connection"
+    ASK = "to the daemon, which asks"
+    DROP = "nowhere"
 
 
 class Line(enum.IntEnum):
@@ -48,13 +49,15 @@ def decide(
     *,
     local: Span | None = None,
     tunnelled: bool = False,
+    offered: bool = False,
     announced_by: int | None = None,
 ) -> Decision:
     """Decides for a segment that has arrived at this node.
 
     `local` holds the ACK numbers that this node's connection, handshake or just-closed connection
     on the segment's ports could receive. A listener has none. `announced_by` is the slot of a peer
-    that has announced a connection on these ports.
+    that has announced a connection on these ports. `offered` marks a tunnelled segment that a peer
+    has asked about already.
     """
     ack = segment.ack
     if segment.flags & SYN or not view.services.covers(
@@ -67,9 +70,9 @@ def decide(
         # Only a first fragment has an ACK number, so the others could not follow it.
         return Decision(Line.NOT_OUR_CONCERN, Action.DELIVER)
     if tunnelled:
-        return Decision(Line.CAME_THROUGH_TUNNEL, Action.UNRESOLVED)
+        return Decision(Line.CAME_THROUGH_TUNNEL, Action.DROP if offered else Action.ASK)
     if announced_by is not None and announced_by in view.reachable:
         return Decision(Line.ANNOUNCED, Action.FORWARD, announced_by)
     if ack is not None and (home := view.plan.slot_of(ack)) in view.reachable:
         return Decision(Line.IN_PEERS_RANGE, Action.FORWARD, home)
-    return Decision(Line.ANYTHING_ELSE, Action.UNRESOLVED)
+    return Decision(Line.ANYTHING_ELSE, Action.ASK)

@@ -3,17 +3,18 @@
 import hmac
 import struct
 
+from anycastd.core import headers
 from anycastd.core.segment import IP_HEADER_LENGTH, TCP_HEADER_LENGTH
 
+OFFERED = 1  # the key's lowest bit
+
 _PROTOCOL = 47
-_TTL = 64
 _KEY_PRESENT = 0x2000
-_DONT_FRAGMENT = 0x4000
 _ETHERTYPES = {4: 0x0800, 6: 0x86DD}
+_ETHERTYPE_PROBE = 0x88B5  # which IEEE 802 leaves to local use
+_PROBE_QUESTION = 1
 
 _GRE = struct.Struct("!HHI")
-_IPV4 = struct.Struct("!BxH2xHBBH4s4s")
-_IPV6 = struct.Struct("!IHBB16s16s")
 
 # netfilterqueue copies no more of a packet than this. Every datapath keeps segments below it,
 # because the node that forwards may run another datapath than the one that sent the SYN-ACK.
@@ -22,7 +23,7 @@ MAX_INNER_LENGTH = 4016
 
 def derive_key(secret: bytes) -> int:
     """The key travels in clear, so it must say nothing about the secret."""
-    return int.from_bytes(hmac.digest(secret, b"anycast-tcp gre key 1", "sha256")[:4])
+    return int.from_bytes(hmac.digest(secret, b"anycast-tcp gre key 1", "sha256")[:4]) & ~OFFERED
 
 
 def overhead(outer_family: int) -> int:
@@ -38,9 +39,12 @@ def largest_mss(tunnel_mtu: int, outer_family: int, inner_family: int) -> int:
 def encapsulate(inner: bytes, source: bytes, destination: bytes, key: int) -> bytes:
     """Wraps an IP packet for the way between two packed addresses, outer IP header included."""
     payload = _GRE.pack(_KEY_PRESENT, _ETHERTYPES[inner[0] >> 4], key) + inner
-    if len(source) == 16:
-        return _IPV6.pack(6 << 28, len(payload), _PROTOCOL, _TTL, source, destination) + payload
-    fields = (0x45, _IPV4.size + len(payload), _DONT_FRAGMENT, _TTL, _PROTOCOL)
-    # A one's complement sum of 16-bit words is the whole number modulo 0xFFFF.
-    checksum = -int.from_bytes(_IPV4.pack(*fields, 0, source, destination)) % 0xFFFF
-    return _IPV4.pack(*fields, checksum, source, destination) + payload
+    return headers.wrap(payload, _PROTOCOL, source, destination)
+
+
+def probe(source: bytes, destination: bytes, key: int, padded_to: int | None = None) -> bytes:
+    """A packet that the peer's kernel sends back. A full-size one is padded to the tunnel's MTU."""
+    body = bytes([_PROBE_QUESTION, padded_to is not None])
+    body = body.ljust((padded_to or 0) - overhead(4 if len(source) == 4 else 6), b"\0")
+    payload = _GRE.pack(_KEY_PRESENT, _ETHERTYPE_PROBE, key) + body
+    return headers.wrap(payload, _PROTOCOL, source, destination)

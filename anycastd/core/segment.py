@@ -4,13 +4,15 @@ import struct
 from typing import NamedTuple
 
 TCP = 6
-SYN, RST, ACK = 0x02, 0x04, 0x10
+FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
 
 IP_HEADER_LENGTH = {4: 20, 6: 40}
 TCP_HEADER_LENGTH = 20
 
 _HOP_BY_HOP, _ROUTING, _FRAGMENT, _DESTINATION = 0, 43, 44, 60
 _MAX_EXTENSION_HEADERS = 4
+_END_OF_OPTIONS, _NO_OPERATION = 0, 1
+_TIMESTAMP = bytes([8, 10])  # its kind and length
 
 _IPV4 = struct.Struct("!BxH2xHxB2x4s4s")
 _IPV6 = struct.Struct("!B3xHBx16s16s")
@@ -93,6 +95,16 @@ def parse_segment(packet: bytes) -> Segment | None:
         end - start - header_length,
         fragment,
     )
+
+
+def echoed_timestamp(tcp: bytes) -> int | None:
+    """The TSecr of a segment that has parsed, given without its IP headers."""
+    options, at = tcp[TCP_HEADER_LENGTH : (tcp[12] >> 4) * 4], 0
+    while at + 10 <= len(options) and options[at] != _END_OF_OPTIONS:
+        if options[at : at + 2] == _TIMESTAMP:
+            return int.from_bytes(options[at + 6 : at + 10])
+        at += 1 if options[at] == _NO_OPERATION else max(options[at + 1], 2)
+    return None
 
 
 def _parse_ipv4(packet: bytes) -> Datagram:

@@ -1,23 +1,26 @@
 """The two datapaths whose hooks are eBPF programs."""
 
+import functools
 import logging
 import os
 import socket
 from collections import Counter
-from collections.abc import Collection
 from pathlib import Path
 
 import trio
 
+from anycastd.core import gre
+from anycastd.core.flows import read_stray
+from anycastd.core.segment import BadPacket, parse_datagram
 from anycastd.core.services import Address
-from anycastd.datapath import conntrack, counters, firewall, hooks, removal, requirements
-from anycastd.datapath.forwarder import Forwarder
-from anycastd.datapath.interface import Role
+from anycastd.datapath import conntrack, firewall, hooks, removal, requirements
+from anycastd.datapath.interface import Listener, Role
 from anycastd.datapath.ledger import Ledger
 from anycastd.datapath.libbpf import TCX_EGRESS, TCX_INGRESS
 from anycastd.datapath.network import Network
 from anycastd.datapath.nfqueue import StrayQueue
 from anycastd.datapath.programs import Programs
+from anycastd.datapath.sender import Sender
 from anycastd.errors import Refusal, Unsupported
 from anycastd.ops.process import Process
 
@@ -30,33 +33,42 @@ class BpfDatapath:
     """The kernel forwards strays by itself, with or without the daemon."""
 
     name = "bpf"
+    _daemon_forwards = False
+    _listener: Listener
 
-    def __init__(self, role: Role, queued_families: Collection[int] = ()) -> None:
+    def __init__(self, role: Role) -> None:
+        self._queued_families = role.view.services.families
+        firewall.require_tools(self._queued_families)
         requirements.require_kernel()
         running = hooks.running_maps()
         self._adopting = bool(running)
         self._ledger = Ledger.read(running["ledger"]) if running else Ledger()
         if running and (rival := self._ledger.living_daemon()):
             raise self._ledger.refuse_rival(rival)
-        identity = [role.config.slots, role.node.slot, role.tunnel_key]
-        self._has_new_identity = self._adopting and identity != self._ledger.identity
+        identity = [role.config.slots, role.node.slot]
+        self._has_new_identity = self._adopting and self._ledger.identity not in (
+            [*identity, key] for key in role.tunnel_keys
+        )
         self._ledger.run_dir = str(role.run_dir)
         self._ledger.process = list(Process.find(os.getpid()) or ())
-        self._ledger.identity = identity
-        self._queued_families = queued_families
+        self._ledger.identity = [*identity, role.tunnel_key]
 
-        mark = firewall.MARK if queued_families else 0
+        load = functools.partial(
+            Programs, role, daemon_forwards=self._daemon_forwards, running=running
+        )
         self._has_conntrack = conntrack.ensure_loaded()
         try:
-            self._programs = Programs(
-                role, queue_mark=mark, has_conntrack=self._has_conntrack, running=running
-            )
+            self._programs = load(has_conntrack=self._has_conntrack)
         except Unsupported:
             if not self._has_conntrack:
                 raise
             # A kernel may have conntrack and yet not offer it to eBPF.
             self._has_conntrack = False
-            self._programs = Programs(role, queue_mark=mark, has_conntrack=False, running=running)
+            self._programs = load(has_conntrack=False)
+        self._counters: Counter[str] = Counter()
+        self.tables = self._programs.tables
+        self.wire = Sender(role, self._counters)
+        self._queue = StrayQueue(self._take)
 
     def install(self, network: Network) -> None:
         if not any(i.hookable and i.up for i in network.interfaces.values()):
@@ -99,6 +111,7 @@ class BpfDatapath:
             ledger.write(self._programs.ledger)
 
     def follow(self, network: Network) -> None:
+        self.wire.follow(network)
         self._programs.follow(network)
         # Not one that is down and has never been hooked: it may be bound for a container.
         wanted = {
@@ -112,8 +125,23 @@ class BpfDatapath:
         for hook in (TCX_EGRESS, TCX_INGRESS):
             hooks.detach(hook, network.interfaces.keys() - wanted)
 
-    async def serve(self) -> None:
-        await trio.sleep_forever()
+    async def serve(self, listener: Listener) -> None:
+        self._listener = listener
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self.tables.serve_events, listener)
+            await self._queue.serve()
+
+    def _take(self, packet: bytes, slot: int | None) -> None:
+        may_be_cut = len(packet) == gre.MAX_INNER_LENGTH
+        try:
+            if slot is None:
+                self._listener.on_stray(read_stray(packet, may_be_cut=may_be_cut))
+                return
+            if may_be_cut:
+                parse_datagram(packet)
+            self.wire.forward(slot, packet)
+        except BadPacket:
+            self._counters["dropped_malformed" if slot is None else "dropped_too_big"] += 1
 
     def hooked_interfaces(self) -> list[str]:
         return [name for index, name in socket.if_nameindex() if hooks.is_hooked(index)]
@@ -122,29 +150,13 @@ class BpfDatapath:
         return self._programs.relayed()
 
     def counters(self) -> dict[str, int]:
-        return dict.fromkeys(counters.ALL, 0) | self._programs.counters()
+        total = Counter(self._programs.counters())
+        total.update(self._counters, dropped_queue_full=self._queue.overflows())
+        return total
 
 
 class BpfQueueDatapath(BpfDatapath):
-    """The hooks mark strays for NFQUEUE, and the daemon forwards them."""
+    """The hooks choose the peer, and the daemon forwards each stray there."""
 
     name = "bpf-queue"
-
-    def __init__(self, role: Role) -> None:
-        families = role.view.services.families
-        firewall.require_tools(families)
-        super().__init__(role, families)
-        self._forwarder = Forwarder(role)
-        self._queue = StrayQueue(self._forwarder.handle)
-
-    def follow(self, network: Network) -> None:
-        self._forwarder.follow(network)
-        super().follow(network)
-
-    async def serve(self) -> None:
-        await self._queue.serve()
-
-    def counters(self) -> dict[str, int]:
-        total = Counter(super().counters())
-        total.update(self._forwarder.counters, dropped_queue_full=self._queue.overflows())
-        return dict(total)
+    _daemon_forwards = True

@@ -11,8 +11,9 @@ KERNEL = (
     "tunnel_sent",
     "tunnel_received",
     "queued",
-    "dropped_tunnelled_stray",
-    "dropped_unowned",
+    "dropped_over_limit",
+    "dropped_offered",
+    "dropped_straggler",
     "dropped_needless_reset",
     "dropped_truncated",
     "dropped_malformed",
@@ -40,7 +41,28 @@ KERNEL = (
     "handshakes_hindered",
     "cookies_accepted",
     "mss_clamped",
+    "high_water_events",
+    "close_events",
+    "events_lost",
+    "announcements_refused",
 )
 
 # Every datapath reports every name, so that a script need not know which one runs.
-ALL = (*KERNEL, "dropped_queue_full")
+ALL = (
+    *KERNEL,
+    "tunnel_offered",
+    "dropped_queue_full",
+    "dropped_over_budget",
+    "dropped_kept_full",
+    "dropped_unowned",
+    "asks",
+    "asks_unsent",
+    "owners_found",
+    "resets_sent",
+    "resets_withheld",
+    "announcements",
+    "withdrawals",
+    "learned_refused",
+    "sync_backlog_overruns",
+    "sync_strangers",
+)

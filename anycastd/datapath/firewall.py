@@ -16,11 +16,11 @@ from anycastd.errors import Unsupported
 
 QUEUE_NUMBER = 7473
 MARK = 0xAC7C0000
-MARK_TUNNELLED = 1
+MARK_FORWARD = 0x100  # to the slot in the low byte; without it, the daemon asks
 
 _TABLE, _CHAIN = "raw", "PREROUTING"
 _RULE = (
-    *("-m", "mark", "--mark", f"{MARK:#x}/0xffffff00"),
+    *("-m", "mark", "--mark", f"{MARK:#x}/0xfffffe00"),
     *("-m", "comment", "--comment", "anycastd"),
     *("-j", "NFQUEUE", "--queue-num", str(QUEUE_NUMBER)),
 )
@@ -61,9 +61,7 @@ def remove_rules(ledger: Ledger, *, keep: Collection[int] = ()) -> None:
 def _tool(version: int) -> str:
     if tool := find_tool(_TOOLS[version]):
         return tool
-    raise Unsupported(
-        f"The datapath bpf-queue needs {_TOOLS[version]}: install it (apt install iptables)."
-    )
+    raise Unsupported(f"anycastd needs {_TOOLS[version]}: install it (apt install iptables).")
 
 
 def _iptables(version: int, action: str) -> subprocess.CompletedProcess[str]:

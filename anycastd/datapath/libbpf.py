@@ -6,7 +6,8 @@ import errno
 import functools
 import logging
 import os
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any, Self
@@ -21,12 +22,15 @@ _REPLACE, _BEFORE = 1 << 2, 1 << 3
 _BTF_FUNCTION = 12
 _MAX_PROGRAMS = _MAX_MAPS = 64  # the kernel's limits for a hook and for a program
 _MAX_MESSAGE = 1 << 20
+_CONTEXT_IFINDEX_AT = 40  # in struct __sk_buff
+_EMPTY_PACKET = bytes(64)
 
 _RETURN_POINTERS = (
     "bpf_object__open_file",
     "bpf_object__find_map_by_name",
     "bpf_object__find_program_by_name",
     "btf__load_vmlinux_btf",
+    "ring_buffer__new",
 )
 
 
@@ -55,6 +59,24 @@ class _MapInfo(ctypes.Structure):
 
 class _AttachOptions(ctypes.Structure):
     _fields_ = (("size", c_size_t), ("flags", c_uint32), ("replace_fd", c_int))
+
+
+class RunOptions(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("data_in", c_char_p),
+        ("data_out", c_void_p),
+        ("size_in", c_uint32),
+        ("size_out", c_uint32),
+        ("context_in", c_char_p),
+        ("context_out", c_void_p),
+        ("context_size_in", c_uint32),
+        ("context_size_out", c_uint32),
+        ("verdict", ctypes.c_int32),
+        ("repeat", c_int),
+        ("duration", c_uint32),
+        ("flags", c_uint32),
+    )
 
 
 def _log_message(level: int, template: bytes, arguments: int) -> int:
@@ -149,11 +171,93 @@ class Map(_Descriptor):
             raise ValueError(f"{self.name} holds {self.value_size} bytes, not {len(value)}")
         call("bpf_map_update_elem", self.fd, self._key(key), value, c_uint64(0))
 
+    def put_all(self, keys: Sequence[bytes], value: bytes) -> set[bytes]:
+        """Gives each key the same value. Returns those for which there is no room."""
+        values = value * len(keys)
+        return self._each("bpf_map_update_batch", keys, [values], {errno.E2BIG, errno.ENOMEM})
+
+    def delete_all(self, keys: Sequence[bytes]) -> None:
+        self._each("bpf_map_delete_batch", keys, [], {errno.ENOENT})
+
+    def batches(self, size: int) -> Iterator[tuple[list[bytes], bytes]]:
+        """Keys, and their values end to end. It misses no entry that stays throughout."""
+        keys = ctypes.create_string_buffer(size * self._key_size)
+        values = ctypes.create_string_buffer(size * self.value_size)
+        place, start = c_uint64(), None
+        while True:
+            count, is_last = c_uint32(size), False
+            try:
+                arguments = (start, byref(place), keys, values, byref(count), None)
+                call("bpf_map_lookup_batch", self.fd, *arguments)
+            except FileNotFoundError:
+                is_last = True
+            start, packed, step = byref(place), keys.raw, self._key_size
+            yield (
+                [packed[at : at + step] for at in range(0, count.value * step, step)],
+                values.raw[: count.value * self.value_size],
+            )
+            if is_last:
+                return
+
+    def _each(
+        self, function: str, keys: Sequence[bytes], more: list[bytes], tolerated: set[int]
+    ) -> set[bytes]:
+        """A batch stops at the first key that fails. This goes on, and returns those keys."""
+        if set(map(len, keys)) - {self._key_size}:
+            raise ValueError(f"{self.name} has keys of {self._key_size} bytes")
+        packed = ctypes.create_string_buffer(b"".join(keys))
+        failed, done = set(), 0
+        while done < len(keys):
+            count = c_uint32(len(keys) - done)
+            try:
+                call(
+                    function,
+                    self.fd,
+                    byref(packed, done * self._key_size),
+                    *more,
+                    byref(count),
+                    None,
+                )
+                break
+            except OSError as error:
+                if error.errno not in tolerated:
+                    raise
+            # If the call failed before it reached any key, the count is as we left it.
+            done += count.value if count.value < len(keys) - done else 0
+            failed.add(keys[done])
+            done += 1
+        return failed
+
     def _key(self, key: bytes | int) -> bytes:
         packed = bytes(c_uint32(key)) if isinstance(key, int) else key
         if len(packed) != self._key_size:
             raise ValueError(f"{self.name} has keys of {self._key_size} bytes, not {len(packed)}")
         return packed
+
+
+class Ring:
+    """The reading end of a ring buffer. Its descriptor is readable while records wait."""
+
+    _TAKE = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
+
+    def __init__(self, table: Map) -> None:
+        self.fd = table.fd
+        self._table = table
+        self._records: list[bytes] = []
+        self._most = 0
+        self._callback = self._TAKE(self._take)
+        self._reader = _pointer("ring_buffer__new", self.fd, self._callback, None, None)
+        weakref.finalize(self, _library().ring_buffer__free, self._reader)
+
+    def read(self, most: int) -> list[bytes]:
+        self._records, self._most = [], most
+        with contextlib.suppress(BlockingIOError):
+            call("ring_buffer__consume", self._reader)
+        return self._records
+
+    def _take(self, _context: int, data: int, size: int) -> int:
+        self._records.append(ctypes.string_at(data, size))
+        return -errno.EAGAIN if len(self._records) >= self._most else 0
 
 
 class Program(_Descriptor):
@@ -173,6 +277,19 @@ class Program(_Descriptor):
     def hold(self, table: Map) -> None:
         """Keeps a map that the program does not use for as long as the program lives."""
         call("bpf_prog_bind_map", self.fd, table.fd, None)
+
+    def run(self, times: int, ifindex: int) -> None:
+        """On an empty packet that seems to be on this interface, or on loopback if that is 0."""
+        context = bytes(_CONTEXT_IFINDEX_AT) + bytes(c_uint32(ifindex))
+        options = RunOptions(
+            size=ctypes.sizeof(RunOptions),
+            data_in=_EMPTY_PACKET,
+            size_in=len(_EMPTY_PACKET),
+            context_in=context,
+            context_size_in=len(context),
+            repeat=times,
+        )
+        call("bpf_prog_test_run_opts", self.fd, byref(options))
 
     def attach(self, ifindex: int, hook: int, replacing: Self | None) -> None:
         """Goes before all other programs, or takes another's place between two packets."""

@@ -20,6 +20,7 @@ from anycastd.core.services import Address
 _IFF_UP = 1
 _RTN_LOCAL = 2
 _SO_NETNS_COOKIE = 71
+_IPV6_FREEBIND = 78
 # ARPHRD_*: Ethernet; then, with no link header, PPP, raw IP, IPIP, IP6IP6, SIT, GRE, IP6GRE, tun.
 _HOOKABLE_TYPES = {1, 512, 519, 768, 769, 776, 778, 823, 65534}
 # RTMGRP_*: links, and each family's addresses and routes.
@@ -61,7 +62,7 @@ def survey(local: Address, peers: Iterable[Address]) -> Network:
         links = {link["index"]: link for link in netlink.get_links()}
         holders = [
             entry["index"]
-            for entry in netlink.get_addr(family=_socket_family(local))
+            for entry in netlink.get_addr(family=socket_family(local))
             if ip_address(entry.get("IFA_LOCAL") or entry.get("IFA_ADDRESS")) == local
         ]
         routes, mtus = {}, []
@@ -86,15 +87,21 @@ def is_local(address: Address) -> bool:
     return bool(route and route["type"] == _RTN_LOCAL)
 
 
-def _socket_family(address: Address) -> int:
+def socket_family(address: Address) -> int:
     return socket.AF_INET if address.version == 4 else socket.AF_INET6
+
+
+def allow_any_address(made: socket.socket) -> None:
+    """Lets a socket use an address that is not ready yet, as an IPv6 one is at boot."""
+    if made.family == socket.AF_INET6:
+        made.setsockopt(socket.IPPROTO_IPV6, _IPV6_FREEBIND, 1)
 
 
 def _route(netlink: IPRoute, destination: Address, source: Address | None) -> Any:
     selectors = {"src": str(source)} if source else {}
     try:
         return netlink.route(
-            "get", dst=str(destination), family=_socket_family(destination), **selectors
+            "get", dst=str(destination), family=socket_family(destination), **selectors
         )[0]
     except NetlinkError:
         return None

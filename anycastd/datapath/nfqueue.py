@@ -10,7 +10,7 @@ from typing import cast
 
 import trio
 
-from anycastd.datapath.firewall import MARK_TUNNELLED, QUEUE_NUMBER
+from anycastd.datapath.firewall import MARK_FORWARD, QUEUE_NUMBER
 from anycastd.errors import Refusal, Unsupported
 
 MAX_QUEUED = 8192  # packets; the kernel drops and counts the rest
@@ -39,21 +39,21 @@ class _Batch:
 
 
 class StrayQueue:
-    """Calls `handle` with each packet and whether it came through the tunnel; then drops it."""
+    """Calls `handle` with each packet and the slot to forward it to, if any; then drops it."""
 
-    def __init__(self, handle: Callable[[bytes, bool], None]) -> None:
+    def __init__(self, handle: Callable[[bytes, int | None], None]) -> None:
         try:
             from netfilterqueue import NetfilterQueue, Packet
         except ImportError:
             raise Unsupported(
-                "The datapath bpf-queue cannot load netfilterqueue: "
+                "anycastd cannot load netfilterqueue: "
                 "install its library (apt install libnetfilter-queue1)."
             ) from None
 
         def take(packet: Packet) -> None:
             payload = packet.get_payload()
             packet.drop()
-            handle(payload, bool(packet.mark & MARK_TUNNELLED))
+            handle(payload, packet.mark & 0xFF if packet.mark & MARK_FORWARD else None)
 
         try:
             self._queue = NetfilterQueue()
@@ -62,11 +62,10 @@ class StrayQueue:
         except OSError:
             if _statistics():
                 raise Refusal(
-                    f"Another program is reading NFQUEUE {QUEUE_NUMBER}: "
-                    "stop it, or use --datapath bpf."
+                    f"Another program is reading NFQUEUE {QUEUE_NUMBER}: stop it first."
                 ) from None
             raise Unsupported(
-                "The kernel has no NFQUEUE: load nfnetlink_queue, or use --datapath bpf."
+                "The kernel has no NFQUEUE: load the module nfnetlink_queue."
             ) from None
         self._socket = socket.socket(fileno=os.dup(self._queue.get_fd()))
         self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)

@@ -14,6 +14,7 @@ from anycastd.core.services import Address, bitmap
 from anycastd.datapath import counters, libbpf, requirements
 from anycastd.datapath.interface import Role
 from anycastd.datapath.network import Network, namespace_cookie
+from anycastd.datapath.tables import BpfTables
 from anycastd.errors import Unsupported
 
 OBJECT_FILE = Path(__file__).with_name("hooks.bpf.o")
@@ -21,18 +22,20 @@ NAMES = {libbpf.TCX_INGRESS: "anycastd_in", libbpf.TCX_EGRESS: "anycastd_out"}
 
 # What running hooks know of live connections. New programs carry on with these.
 _ADOPTED = (
+    "announced",
     "arriving",
     "cookies_until",
     "counters",
     "handshakes",
     "just_closed",
+    "learned",
     "ledger",
     "relayed",
     "secret",
     "syn_notes",
 )
 
-_SETTINGS = struct.Struct("=Q16sI4sIIII")
+_SETTINGS = struct.Struct("=Q16sI4s4sIIII4x")
 _SERVICE_KEY = struct.Struct("=II16s")
 _SERVICE_END = struct.Struct("=16x16s2x2sI")  # of a flow
 _INDEX = struct.Struct("=I")
@@ -41,13 +44,13 @@ _LIMITS = struct.Struct("=IHH")
 
 
 class Programs:
-    """The two programs, in the kernel and configured but not attached."""
+    """The programs, in the kernel and configured but not attached."""
 
     def __init__(
         self,
         role: Role,
         *,
-        queue_mark: int = 0,
+        daemon_forwards: bool = False,
         has_conntrack: bool,
         running: Mapping[str, libbpf.Map],
     ) -> None:
@@ -62,13 +65,14 @@ class Programs:
             raise Unsupported(f"{OBJECT_FILE} is missing: install anycast-tcp again.")
 
         with libbpf.ObjectFile(OBJECT_FILE) as file:
-            file.preset(".rodata.settings", self._settings(queue_mark, has_conntrack))
+            file.preset(".rodata.settings", self._settings(daemon_forwards, has_conntrack))
             file.resize("services", len(ports_by_prefix))
             file.resize("port_sets", len(port_sets))
             for name in _ADOPTED if running else ():
                 file.reuse(running[name])
             _load(file)
             self.by_hook = {hook: file.program(name) for hook, name in NAMES.items()}
+            self.tables = BpfTables(file, role.peers)
             self.ledger = file.map("ledger")
             self._counters = file.map("counters")
             self._relayed = file.map("relayed")
@@ -76,7 +80,7 @@ class Programs:
             self._limits = file.map(".data.limits")
 
             if not running:
-                file.map("secret").put(0, secrets.token_bytes(16))
+                file.map("secret").put(0, secrets.token_bytes(file.map("secret").value_size))
             for ports, index in port_sets.items():
                 file.map("port_sets").put(index, bitmap(ports))
             for prefix, ports in ports_by_prefix.items():
@@ -95,9 +99,8 @@ class Programs:
         role = self._role
         for slot, peer in role.peers.items():
             ifindex = network.routes.get(peer.address, 0)
-            self._peers.put(
-                slot, _PEER.pack(peer.address.packed, slot in role.view.reachable, ifindex)
-            )
+            self._peers.put(slot, _PEER.pack(peer.address.packed, True, ifindex))
+        self.tables.tunnel_interfaces = set(network.routes.values())
         mtu = role.tunnel_mtu(network)
         mss = (max(gre.largest_mss(mtu, role.tunnel_family, inner), 48) for inner in (4, 6))
         self._limits.put(0, _LIMITS.pack(mtu, *mss))
@@ -111,16 +114,17 @@ class Programs:
             for address, port, family in map(_SERVICE_END.unpack, self._relayed.keys())
         ]
 
-    def _settings(self, queue_mark: int, has_conntrack: bool) -> bytes:
+    def _settings(self, daemon_forwards: bool, has_conntrack: bool) -> bytes:
         role = self._role
         return _SETTINGS.pack(
             namespace_cookie(),
             role.node.local_address.packed,
             role.tunnel_family,
             role.tunnel_key.to_bytes(4),
+            role.tunnel_keys[-1].to_bytes(4),
             role.node.slot,
             role.config.plan.range_bits,
-            queue_mark,
+            daemon_forwards,
             has_conntrack,
         )
 

@@ -14,10 +14,12 @@ struct settings {
 	struct address local; /* the tunnel's end at this node */
 	__u32 tunnel_family;
 	__be32 tunnel_key;
+	__be32 second_key; /* accepted too; the same, if there is none */
 	__u32 slot;
 	__u32 range_bits; /* a home range has 1 << range_bits numbers */
-	__u32 queue_mark; /* not 0: mark strays for NFQUEUE instead of forwarding them */
+	__u32 daemon_forwards; /* we only choose the peer, and queue the stray */
 	__u32 has_conntrack; /* nf_conntrack's kfuncs exist */
+	__u32 unused;
 };
 
 const volatile struct settings settings SEC(".rodata.settings");
@@ -53,7 +55,7 @@ struct {
 
 struct peer {
 	struct address address;
-	__u32 reachable;
+	__u32 exists;
 	__u32 ifindex; /* 0: no route */
 };
 
@@ -71,6 +73,9 @@ struct {
 	__type(key, struct address);
 	__type(value, __u32);
 } peer_slots SEC(".maps");
+
+/* By slot. Without a daemon to probe them, peers keep the state that they had. */
+__u8 is_down[MAX_SLOTS] SEC(".data.down");
 
 /* These follow the interfaces' MTUs, so they are no constants. */
 struct limits {
@@ -112,6 +117,14 @@ static __noinline bool is_service(const struct flow *flow)
 		return false;
 	set = port_set_of(flow);
 	return set && has_port(*set, flow->service_port);
+}
+
+static __always_inline struct peer *reachable_peer(__u8 slot)
+{
+	__u32 key = slot;
+	struct peer *peer = bpf_map_lookup_elem(&peers, &key);
+
+	return peer && peer->exists && !is_down[slot] ? peer : NULL;
 }
 
 static __always_inline __u32 slot_of(__u32 number)

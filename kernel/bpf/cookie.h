@@ -104,6 +104,12 @@ static __noinline int issue_cookie(struct __sk_buff *skb, const struct segment *
 	return replace_seq(skb, synack, fold(cookie_base(synack, epoch, options, synack->ack) + index));
 }
 
+/* The options and the clock that issue_cookie() put into its timestamp. */
+static __always_inline __u32 unmask_echo(const struct segment *seg, __u32 tsecr)
+{
+	return tsecr - keyed_hash(seg, 0, FOR_TIMESTAMP);
+}
+
 /* Returns the options as issue_cookie() packed them, and unpacks them. */
 static __noinline __u32 read_cookie_options(struct __sk_buff *skb, const struct segment *seg,
 					    struct bpf_tcp_req_attrs *attrs)
@@ -114,7 +120,7 @@ static __noinline __u32 read_cookie_options(struct __sk_buff *skb, const struct 
 	parse_options(skb, seg, &theirs);
 	if (!theirs.tsval_at)
 		return COOKIE_NO_TIMESTAMPS;
-	echoed = theirs.tsecr - keyed_hash(seg, 0, FOR_TIMESTAMP);
+	echoed = unmask_echo(seg, theirs.tsecr);
 	options = echoed >> CLOCK_BITS;
 	attrs->tstamp_ok = true;
 	attrs->rcv_tsval = theirs.tsval;
@@ -135,36 +141,47 @@ static __always_inline bool may_echo_cookie(const struct segment *seg)
 	return (seg->flags & (TCP_ACK | TCP_RST)) == TCP_ACK;
 }
 
-static __noinline int accept_cookie(struct __sk_buff *skb, const struct segment *seg,
-				    struct bpf_sock *listener)
+static __always_inline bool may_echo_our_cookie(const struct segment *seg)
 {
-	struct bpf_tcp_req_attrs attrs = {};
-	__u32 cookie = seg->ack - 1, options;
-	bool early = false;
-	__u64 epoch;
+	return may_echo_cookie(seg) && fold(seg->ack - 1) == seg->ack - 1 && cookies_outstanding();
+}
 
-	if (!may_echo_cookie(seg) || fold(cookie) != cookie || !cookies_outstanding())
-		return GO_ON;
-	epoch = current_epoch();
-	options = read_cookie_options(skb, seg, &attrs);
+/* Returns the index of the MSS, or MAYBE_EARLY, or GO_ON. */
+static __always_inline int check_cookie(const struct segment *seg, __u32 options)
+{
+	__u64 epoch = current_epoch();
+	bool early = false;
+
 	for (int age = 0; age < 2; age++) {
-		__u32 index = (cookie - cookie_base(seg, epoch - age, options, seg->seq)) &
+		__u32 index = (seg->ack - 1 - cookie_base(seg, epoch - age, options, seg->seq)) &
 			      start_window_mask();
 
-		if (index < MSS_CHOICES && !seg->fragment) {
-			int verdict = settle_conntrack(skb, seg);
-
-			if (verdict != GO_ON)
-				return verdict;
-			attrs.mss = cookie_mss(seg->flow.family, index);
-			if (assign_new_socket(skb, listener, &attrs))
-				return drop(DROPPED_KERNEL_ERROR);
-			return deliver(COOKIES_ACCEPTED);
-		}
+		if (index < MSS_CHOICES && !seg->fragment)
+			return index;
 		early |= ((MSS_CHOICES - index) & start_window_mask()) <=
 			 (MAX_FIRST_FLIGHT + 1) * MSS_CHOICES;
 	}
 	return early ? MAYBE_EARLY : GO_ON;
+}
+
+static __noinline int accept_cookie(struct __sk_buff *skb, const struct segment *seg,
+				    struct bpf_sock *listener)
+{
+	struct bpf_tcp_req_attrs attrs = {};
+	int index, verdict;
+
+	if (!may_echo_our_cookie(seg))
+		return GO_ON;
+	index = check_cookie(seg, read_cookie_options(skb, seg, &attrs));
+	if (index < 0)
+		return index;
+	verdict = settle_conntrack(skb, seg);
+	if (verdict != GO_ON)
+		return verdict;
+	attrs.mss = cookie_mss(seg->flow.family, index);
+	if (assign_new_socket(skb, listener, &attrs))
+		return drop(DROPPED_KERNEL_ERROR);
+	return deliver(COOKIES_ACCEPTED);
 }
 
 /*

@@ -1,14 +1,19 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * The two tc hooks. The numbered lines are those of the decision table, which
- * anycastd/core/decision.py states and the tests hold this program to.
+ * The two tc hooks, and a program that the daemon runs. The numbered lines are those of the decision
+ * table, which anycastd/core/decision.py states and the tests hold this program to.
  */
 #include "fit.h"
+#include "judge.h"
 #include "synack.h"
+#include "throttle.h"
 #include "tunnel.h"
 
 #define VLAN_ID_MASK 0xfff
-#define MARK_TUNNELLED 1
+
+/* anycastd/datapath/firewall.py has the rule that queues these. */
+#define MARK_ASK 0xac7c0000
+#define MARK_FORWARD 0xac7c0100 /* and the slot */
 
 char LICENSE[] SEC("license") = "GPL";
 
@@ -24,21 +29,32 @@ static __always_inline __u32 family_to_handle(struct __sk_buff *skb)
 	return family_of(skb->protocol);
 }
 
+static __always_inline int queue(struct __sk_buff *skb, __u32 mark)
+{
+	skb->mark = mark;
+	return deliver(QUEUED);
+}
+
+static __always_inline int ask(struct __sk_buff *skb, const struct segment *seg)
+{
+	return may_trouble_daemon(&seg->flow) ? queue(skb, MARK_ASK) : drop(DROPPED_OVER_LIMIT);
+}
+
 static __always_inline int route_stray(struct __sk_buff *skb, const struct segment *seg)
 {
-	__u32 slot = slot_of(seg->ack);
-	struct peer *peer;
+	struct peer *peer = NULL;
+	__u8 *announcer, slot = 0;
 
-	if (settings.queue_mark) {
-		skb->mark = settings.queue_mark | (seg->tunnelled ? MARK_TUNNELLED : 0);
-		return deliver(QUEUED);
-	}
 	if (seg->tunnelled) /* line 3 */
-		return drop(DROPPED_TUNNELLED_STRAY);
-	peer = bpf_map_lookup_elem(&peers, &slot);
-	if (has_ack_number(seg) && peer && peer->reachable) /* line 5 */
-		return send_to_peer(skb, seg, peer);
-	return drop(DROPPED_UNOWNED); /* line 6 */
+		return seg->offered ? drop(DROPPED_OFFERED) : ask(skb, seg);
+	if ((announcer = bpf_map_lookup_elem(&learned, &seg->flow))) /* line 4 */
+		peer = reachable_peer(slot = *announcer);
+	if (!peer && has_ack_number(seg)) /* line 5 */
+		peer = reachable_peer(slot = slot_of(seg->ack));
+	if (!peer) /* line 6 */
+		return ask(skb, seg);
+	return settings.daemon_forwards ? queue(skb, MARK_FORWARD | slot) :
+					  send_to_peer(skb, seg, peer);
 }
 
 /* GO_ON for a whole segment of a service. Without ports to go by, the address decides. */
@@ -67,6 +83,8 @@ int anycastd_in(struct __sk_buff *skb)
 		return verdict;
 	if (lap_of(skb) & LAP_TUNNELLED)
 		seg.tunnelled = true;
+	if (lap_of(skb) & LAP_OFFERED)
+		seg.offered = true;
 
 	if (seg.flags & TCP_SYN) { /* line 1 */
 		note_syn(skb, &seg);
@@ -111,4 +129,12 @@ int anycastd_out(struct __sk_buff *skb)
 		return seg.flags & TCP_ACK ? send_synack(skb, &seg) : HOOK_NEXT;
 	note_socket_speaks(&seg.flow);
 	return HOOK_NEXT;
+}
+
+/* Attached to nothing. */
+SEC("tc")
+int anycastd_judge(struct __sk_buff *skb)
+{
+	judge_next(skb);
+	return HOOK_DROP;
 }

@@ -78,6 +78,7 @@ struct sock_common {
 	possible_net_t skc_net;
 	struct sock *skc_listener;
 	__u32 skc_tw_snd_nxt;
+	__u32 skc_tw_rcv_nxt;
 };
 
 struct sock {
@@ -100,7 +101,10 @@ struct tcp_sock {
 	__u32 snd_una;
 	__u32 write_seq;
 	__u32 max_window;
+	__u32 rcv_nxt;
+	__u32 rcv_wnd;
 	__u64 bytes_acked;
+	__u64 bytes_received;
 	bool is_mptcp;
 };
 

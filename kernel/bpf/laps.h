@@ -15,6 +15,7 @@
 #define LAP_AFTER_RESET 0x40 /* the copy of a swap */
 #define LAP_AFTER_SYN 0x20 /* the same, when the reset did not get through */
 #define LAP_OF_SWAP (LAP_AFTER_RESET | LAP_AFTER_SYN)
+#define LAP_OFFERED 0x10
 #define LAP_COUNT 0x0f
 #define MAX_LAPS 8
 
@@ -40,7 +41,8 @@ __noinline int send_round(struct __sk_buff *skb, const struct segment *seg, __u3
 
 	if (!seg || laps > MAX_LAPS)
 		return -1;
-	skb->tc_index = LAP_TAG | (seg->tunnelled ? LAP_TUNNELLED : 0) | story | laps;
+	skb->tc_index = LAP_TAG | (seg->tunnelled ? LAP_TUNNELLED : 0) |
+			(seg->offered ? LAP_OFFERED : 0) | story | laps;
 	return bpf_clone_redirect(skb, skb->ifindex, BPF_F_INGRESS);
 }
 

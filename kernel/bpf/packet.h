@@ -105,6 +105,7 @@ struct segment {
 	bool fragment;
 	bool has_ports;
 	bool tunnelled;
+	bool offered; /* tunnelled by a daemon, and not to be passed on */
 } __attribute__((aligned(8)));
 
 static __always_inline __u32 family_of(__be16 ethertype)

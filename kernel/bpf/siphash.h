@@ -7,6 +7,7 @@
 /* The daemon draws it at the first start; later starts adopt it, so cookies stay valid. */
 struct secret {
 	__u64 key[2];
+	__u64 multiplier; /* for hashes that only spread */
 };
 
 struct {

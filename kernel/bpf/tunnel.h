@@ -7,13 +7,26 @@
 #include "rewrite.h"
 
 #define GRE_KEY_PRESENT 0x2000
+#define GRE_KEY_OFFERED 1 /* the key's lowest bit */
 #define TUNNEL_TTL 64
+
+#define ETHERTYPE_PROBE 0x88b5
+#define PROBE_QUESTION 1
+#define PROBE_ANSWER 2
 
 struct gre_header {
 	__be16 flags;
 	__be16 ethertype;
 	__be32 key;
 };
+
+struct probe {
+	__u8 kind;
+	__u8 is_full_size;
+};
+
+/* How many of the daemon's probes each slot has answered: small ones, and those of full size. */
+__u32 probe_answers[MAX_SLOTS][2] SEC(".data.answers");
 
 static __always_inline __u32 tunnel_overhead(void)
 {
@@ -82,6 +95,14 @@ static __always_inline __u32 wire_length(struct __sk_buff *skb, const struct seg
 	return seg->l4 - seg->l3 + seg->header_length + payload;
 }
 
+static __always_inline int redirect_to(struct __sk_buff *skb, __u32 l3, const struct peer *peer)
+{
+	/* The redirect wants an Ethernet header to replace, whatever is in it. */
+	if (!l3 && bpf_skb_change_head(skb, ETHERNET_LEN, 0))
+		return drop(DROPPED_KERNEL_ERROR);
+	return bpf_redirect_neigh(peer->ifindex, NULL, 0, 0);
+}
+
 static __noinline int send_to_peer(struct __sk_buff *skb, const struct segment *seg,
 				   const struct peer *peer)
 {
@@ -100,11 +121,39 @@ static __noinline int send_to_peer(struct __sk_buff *skb, const struct segment *
 	    write_outer(skb, seg->l3, peer, sizeof(gre) + seg->end - seg->l3) ||
 	    store_received(skb, seg->l3 + tunnel_overhead() - sizeof(gre), &gre))
 		return drop(DROPPED_KERNEL_ERROR);
-	/* The redirect wants an Ethernet header to replace, whatever is in it. */
-	if (!seg->l3 && bpf_skb_change_head(skb, ETHERNET_LEN, 0))
-		return drop(DROPPED_KERNEL_ERROR);
 	count(TUNNEL_SENT);
-	return bpf_redirect_neigh(peer->ifindex, NULL, 0, 0);
+	return redirect_to(skb, seg->l3, peer);
+}
+
+/* Turns a probe round, or notes an answer. Being answered here, it needs no daemon. */
+static __noinline int meet_probe(struct __sk_buff *skb, const struct segment *outer, __u32 slot)
+{
+	struct peer *peer = bpf_map_lookup_elem(&peers, &slot);
+	__u32 at = outer->l4 + sizeof(struct gre_header);
+	struct probe probe;
+
+	if (!peer || at + sizeof(probe) > outer->end ||
+	    bpf_skb_load_bytes(skb, at, &probe, sizeof(probe)))
+		return drop(DROPPED_TRUNCATED);
+	if (probe.kind == PROBE_ANSWER) {
+		probe_answers[slot % MAX_SLOTS][probe.is_full_size & 1]++;
+		return HOOK_DROP;
+	}
+	if (probe.kind != PROBE_QUESTION ||
+	    outer->l4 - outer->l3 != ip_header_length(settings.tunnel_family))
+		return drop(DROPPED_MALFORMED);
+	if (!peer->ifindex)
+		return drop(DROPPED_NO_ROUTE);
+	probe.kind = PROBE_ANSWER;
+	if (store_received(skb, at, &probe) || write_outer(skb, outer->l3, peer, outer->end - outer->l4))
+		return drop(DROPPED_KERNEL_ERROR);
+	return redirect_to(skb, outer->l3, peer);
+}
+
+static __always_inline bool is_our_key(__be32 key)
+{
+	key &= ~bpf_htonl(GRE_KEY_OFFERED);
+	return key == settings.tunnel_key || key == settings.second_key;
 }
 
 static __always_inline bool is_for_tunnel(const struct segment *outer)
@@ -119,13 +168,13 @@ static __always_inline bool is_for_tunnel(const struct segment *outer)
  * are the segment that was inside.
  *
  * The host may have GRE tunnels of its own, to a scrubbing service or even to a peer. So we claim
- * only what has our key, or is a peer's keyed packet for a service; the stack judges the rest.
+ * only what has our key, or is a peer's keyed probe or segment; the stack judges the rest.
  */
 __noinline int receive_from_peer(struct __sk_buff *skb, struct segment *seg, int fault)
 {
-	__u32 l3, inner, family;
+	__u32 l3, inner, family, *from_peer;
 	struct gre_header gre;
-	bool from_peer, for_service;
+	bool for_service;
 
 	if (!seg)
 		return HOOK_NEXT;
@@ -137,13 +186,16 @@ __noinline int receive_from_peer(struct __sk_buff *skb, struct segment *seg, int
 	if (gre.flags != bpf_htons(GRE_KEY_PRESENT))
 		return deliver(DELIVERED_OTHER_GRE);
 	if (!from_peer)
-		return gre.key == settings.tunnel_key ? drop(DROPPED_TUNNEL_STRANGER) :
-							deliver(DELIVERED_OTHER_GRE);
+		return is_our_key(gre.key) ? drop(DROPPED_TUNNEL_STRANGER) :
+					     deliver(DELIVERED_OTHER_GRE);
+	if (gre.ethertype == bpf_htons(ETHERTYPE_PROBE))
+		return is_our_key(gre.key) ? meet_probe(skb, seg, *from_peer) :
+					     drop(DROPPED_TUNNEL_WRONG_KEY);
 
 	family = family_of(gre.ethertype);
 	fault = family ? parse(skb, seg, family, inner, seg->end) : MALFORMED;
 	for_service = !fault && seg->has_ports && !seg->fragment && is_service(&seg->flow);
-	if (gre.key != settings.tunnel_key)
+	if (!is_our_key(gre.key))
 		return for_service ? drop(DROPPED_TUNNEL_WRONG_KEY) : deliver(DELIVERED_OTHER_GRE);
 	if (fault)
 		return drop_faulty(fault);
@@ -159,6 +211,7 @@ __noinline int receive_from_peer(struct __sk_buff *skb, struct segment *seg, int
 	seg->l4 -= inner - l3;
 	seg->end -= inner - l3;
 	seg->tunnelled = true;
+	seg->offered = gre.key & bpf_htonl(GRE_KEY_OFFERED);
 	count(TUNNEL_RECEIVED);
 	return GO_ON;
 }

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from anycastd.config import Config, Node
+from anycastd.core import gre
 from anycastd.core.services import Service
 from anycastd.datapath import libbpf
 from anycastd.datapath.interface import Role
@@ -17,7 +18,8 @@ from netns_lab.topology import VIP
 NEXT, DROP, REDIRECT = -1, 2, 7
 # The packet comes with a sum over all of it, as from some NICs; the run fails if we spoil that.
 CHECKSUM_COMPLETE = 4
-KEY = 0x5EC2E7
+SECRETS = (bytes(32), bytes(range(32)))
+KEY, SECOND_KEY = map(gre.derive_key, SECRETS)
 ETHERTYPE = {4: b"\x08\x00", 6: b"\x86\xdd"}
 SERVICES = (
     Service(ip_network(VIP[4]), (range(80, 82),)),
@@ -25,24 +27,6 @@ SERVICES = (
     Service(ip_network(VIP[6]), (range(80, 82),)),
     Service(ip_network("2001:db8:a::/64"), (range(8000, 8101),)),
 )
-
-
-class Options(ctypes.Structure):
-    _fields_ = (
-        ("size", ctypes.c_size_t),
-        ("data_in", ctypes.c_char_p),
-        ("data_out", ctypes.c_void_p),
-        ("size_in", ctypes.c_uint32),
-        ("size_out", ctypes.c_uint32),
-        ("context_in", ctypes.c_void_p),
-        ("context_out", ctypes.c_void_p),
-        ("context_size_in", ctypes.c_uint32),
-        ("context_size_out", ctypes.c_uint32),
-        ("verdict", ctypes.c_int32),
-        ("repeat", ctypes.c_int),
-        ("duration", ctypes.c_uint32),
-        ("flags", ctypes.c_uint32),
-    )
 
 
 class Result(NamedTuple):
@@ -53,30 +37,37 @@ class Result(NamedTuple):
 
 
 class Bench:
-    def __init__(self, host, outer, *, slots=16, queue_mark=0):
+    def __init__(self, host, outer, *, slots=16, daemon_forwards=False):
         """The node has slot 1; its peers have the first slot and, unless that is 1, the last."""
         self.host = host
         network = "10.9.0." if outer == 4 else "2001:db8:9::"
         nodes = [Node(f"n{s}", s, ip_address(f"{network}{s % 200 + 1}")) for s in {1, 0, slots - 1}]
-        config = Config(SERVICES, tuple(nodes), Path(), None, slots=slots)
-        self.role = Role(config, config.node("n1"), KEY, Path())
+        config = Config(SERVICES, tuple(nodes), Path(), SECRETS, slots=slots)
+        self.role = Role(config, config.node("n1"), Path())
         self.local = self.role.node.address
         self.peer = config.node("n0").address
         with host.entered():
             self.programs = Programs(
-                self.role, queue_mark=queue_mark, has_conntrack=True, running={}
+                self.role, daemon_forwards=daemon_forwards, has_conntrack=True, running={}
             )
+        self.tables = self.programs.tables
         self.set_routes({node.address: 1 for node in nodes})
 
     def set_routes(self, routes):
         self.programs.follow(Network({}, True, routes, 1500))
 
     def run(self, packet, family, flags=0):
+        before = Counter(self.programs.counters())
+        result = self.inject(packet, family, flags)
+        return result._replace(counted=set(Counter(self.programs.counters()) - before))
+
+    def inject(self, packet, family, flags=0, times=1):
         frame = bytes(12) + ETHERTYPE[family] + bytes(packet)
         output, context = ctypes.create_string_buffer(4096), (ctypes.c_uint32 * 64)()
-        options = Options(
-            size=ctypes.sizeof(Options),
+        options = libbpf.RunOptions(
+            size=ctypes.sizeof(libbpf.RunOptions),
             flags=flags,
+            repeat=times,
             data_in=frame,
             size_in=len(frame),
             data_out=ctypes.addressof(output),
@@ -84,9 +75,7 @@ class Bench:
             context_out=ctypes.addressof(context),
             context_size_out=ctypes.sizeof(context),
         )
-        before = Counter(self.programs.counters())
         with self.host.entered():
             program = self.programs.by_hook[libbpf.TCX_INGRESS]
             libbpf.call("bpf_prog_test_run_opts", program.fd, ctypes.byref(options))
-        counted = set(Counter(self.programs.counters()) - before)
-        return Result(options.verdict, output.raw[14 : options.size_out], counted, context[2])
+        return Result(options.verdict, output.raw[14 : options.size_out], set(), context[2])

@@ -1,7 +1,6 @@
 """The eBPF program and the Python decision, on the same generated packets and real sockets."""
 
-import socket
-import struct
+import dataclasses
 from collections import Counter
 from ipaddress import ip_address
 
@@ -17,6 +16,8 @@ from wire import PUPPET, ip
 
 from anycastd.core import gre
 from anycastd.core.decision import Action, Line, decide
+from anycastd.core.flows import Stray, flow_of
+from anycastd.core.kernel import Fit
 from anycastd.core.ranges import SPACE, Span
 from anycastd.core.segment import Malformed, Truncated, parse_segment
 from anycastd.datapath import firewall
@@ -35,27 +36,16 @@ DESTINATIONS = {
 }
 
 
-def conjure(host, family, port, window):
-    """An established socket that has sent all of the window, made without a peer."""
-    made = sockets.tcp(host, family)
-    for option, value in [
-        (sockets.TCP_REPAIR, 1),
-        (sockets.TCP_REPAIR_QUEUE, sockets.SEND_QUEUE),
-        (sockets.TCP_QUEUE_SEQ, struct.pack("I", window.first)),
-    ]:
-        made.setsockopt(socket.IPPROTO_TCP, option, value)
-    made.bind((VIP[family], 80))
-    made.connect((PUPPET[family], port))
-    made.sendall(bytes(len(window) - 1))
-    return made
-
-
 @pytest.fixture(scope="module")
 def node():
     with Lab(Layout(nodes=1)) as lab:
         [node] = lab.nodes
         held = [sockets.listen(node, family) for family in (4, 6)]
-        held += [conjure(node, f, *each) for f in (4, 6) for each in CONNECTIONS.items()]
+        held += [
+            sockets.conjure(node, f, PUPPET[f], *each)
+            for f in (4, 6)
+            for each in CONNECTIONS.items()
+        ]
         yield node
 
 
@@ -86,62 +76,79 @@ def packets(draw):
     return family, bytes(network / header / draw(st.binary(max_size=30)))
 
 
-def python_decides(bench, segment, tunnelled):
+def python_decides(bench, segment, **facts):
     has_socket = (
         str(ip_address(segment.source)) in PUPPET.values()
         and str(ip_address(segment.destination)) in VIP.values()
         and segment.destination_port == 80
     )
     local = CONNECTIONS.get(segment.source_port) if has_socket else None
-    return decide(segment, bench.role.view, local=local, tunnelled=tunnelled)
+    view = dataclasses.replace(
+        bench.role.view, reachable=set(bench.role.peers) - facts.pop("down", set())
+    )
+    return decide(segment, view, local=local, **facts)
 
 
-def assert_agrees(bench, packet, result, decision, queued=False, tunnelled=False):
+def assert_agrees(bench, packet, result, decision, queued):
     if decision.action is Action.DELIVER:
         assert (result.verdict, result.packet, result.mark) == (NEXT, packet, 0)
         assert ("delivered_local" in result.counted) == (decision.line is Line.FITS_HERE)
+    elif decision.action is Action.ASK:
+        assert (result.verdict, result.packet, result.mark) == (NEXT, packet, firewall.MARK)
+    elif decision.action is Action.DROP:
+        assert (result.verdict, result.counted) == (DROP, {"tunnel_received", "dropped_offered"})
     elif queued:
         assert (result.verdict, result.packet) == (NEXT, packet)
-        assert result.mark == firewall.MARK | tunnelled
-    elif decision.action is Action.FORWARD:
+        assert result.mark == firewall.MARK | firewall.MARK_FORWARD | decision.slot
+    else:
         peer = bench.role.peers[decision.slot].address
         assert result.verdict == REDIRECT
         assert result.packet == gre.encapsulate(packet, bench.local.packed, peer.packed, KEY)
-    else:
-        assert result.verdict == DROP
-        assert ("dropped_tunnelled_stray" if tunnelled else "dropped_unowned") in result.counted
 
 
 @pytest.mark.parametrize(
     ("outer", "slots", "queued"), [(4, 16, False), (6, 256, False), (6, 2, False), (4, 16, True)]
 )
 def test_every_segment_goes_where_python_says(node, outer, slots, queued):
-    bench = Bench(node, outer, slots=slots, queue_mark=firewall.MARK if queued else 0)
-    lines = Counter()
+    bench = Bench(node, outer, slots=slots, daemon_forwards=queued)
+    peers = st.sampled_from(sorted(bench.role.peers))
+    ways = st.sampled_from(["direct", "direct", "direct", "tunnelled", "offered"])
+    seen = Counter()
 
-    @settings(max_examples=1200)
-    @given(packets(), st.booleans())
-    def agree(drawn, tunnelled):
+    @settings(max_examples=1500)
+    @given(packets(), ways, st.none() | peers, st.just(set()) | st.sets(peers))
+    def agree(drawn, way, announced_by, down):
         family, packet = drawn
         segment = parse_segment(packet)
         if segment is None:
             assert bench.run(packet, family) == (NEXT, packet, set(), 0)
             return
+        is_ours = bench.role.view.services.covers(segment.destination, segment.destination_port)
         # No peer tunnels anything else; test_tunnel.py has what becomes of it.
-        tunnelled &= not segment.fragment and bench.role.view.services.covers(
-            segment.destination, segment.destination_port
-        )
-        if tunnelled:
-            header = GRE(key_present=1, key=KEY, proto=0x0800 if family == 4 else 0x86DD)
-            result = bench.run(ip(str(bench.peer), str(bench.local)) / header / packet, outer)
-        else:
+        way = way if is_ours and not segment.fragment else "direct"
+        bench.tables.set_down(down)
+        bench.tables.forget([flow_of(segment)])
+        if announced_by is not None:
+            bench.tables.learn(announced_by, [flow_of(segment)])
+        if way == "direct":
             result = bench.run(packet, family)
-        decision = python_decides(bench, segment, tunnelled)
-        assert_agrees(bench, packet, result, decision, queued, tunnelled)
-        lines[decision.line] += 1
+        else:
+            key = KEY | (way == "offered")
+            header = GRE(key_present=1, key=key, proto=0x0800 if family == 4 else 0x86DD)
+            result = bench.run(ip(str(bench.peer), str(bench.local)) / header / packet, outer)
+        facts = {"tunnelled": way != "direct", "offered": way == "offered"}
+        decision = python_decides(bench, segment, announced_by=announced_by, down=down, **facts)
+        assert_agrees(bench, packet, result, decision, queued)
+        seen.update([decision.line, decision.action])
+
+        # And a peer that asks about it gets the verdict of line 2.
+        if is_ours and decision.line is not Line.NOT_OUR_CONCERN:
+            with node.entered():
+                [fit] = bench.tables.judge([Stray.of(packet, segment).question])
+            assert fit == (Fit.SOCKET if decision.line is Line.FITS_HERE else Fit.NOTHING)
 
     agree()
-    assert all(lines[line] >= 10 for line in (1, 2, 3, 5, 6)), lines
+    assert all(seen[each] >= 5 for each in (*Line, *Action)), seen
 
 
 def test_both_parsers_find_the_same_faults_in_damaged_packets(node):
@@ -172,8 +179,8 @@ def test_both_parsers_find_the_same_faults_in_damaged_packets(node):
         if segment is None:
             assert result == (NEXT, packet, set(), 0)
         else:
-            verdicts = {Action.DELIVER: NEXT, Action.FORWARD: REDIRECT, Action.UNRESOLVED: DROP}
-            assert result.verdict == verdicts[python_decides(bench, segment, False).action]
+            verdicts = {Action.DELIVER: NEXT, Action.FORWARD: REDIRECT, Action.ASK: NEXT}
+            assert result.verdict == verdicts[python_decides(bench, segment).action]
             assert not result.counted & {"dropped_truncated", "dropped_malformed"}
 
     agree()

@@ -20,10 +20,12 @@ table inet firewall {
         ct state invalid drop
         ct state established,related accept
         ct state new tcp dport 80 tcp flags & (syn | ack | rst) == syn ct mark set 7 accept
+        tcp dport 7473 ct mark set 7 accept
     }
     chain output {
         type filter hook output priority filter; policy drop;
         meta l4proto { ipv6-icmp, gre } accept
+        tcp dport 7473 ct mark set 7 accept
         ct state established,related ct mark 7 accept
     }
 }
@@ -31,7 +33,9 @@ table inet firewall {
 
 
 def tracked(node, family):
-    listing = node.run("conntrack", "--dump", "--family", f"ipv{family}", "--proto", "tcp")
+    listing = node.run(
+        "conntrack", "--dump", "--family", f"ipv{family}", "-p", "tcp", "--dport", "80"
+    )
     return [(line.split()[3], int(line.split()[2]) > 3600) for line in listing.splitlines()]
 
 

@@ -139,7 +139,7 @@ def test_a_wrong_ack_number_makes_no_connection(lab, paris, running, family):
     wrong = puppet.ack()
     wrong[TCP].ack += 1
     puppet.send(wrong)
-    wait_until(lambda: running.counters(paris)["dropped_unowned"], "the drop")
+    puppet.expect(lambda segment: segment.flags.R)
     assert sockets.states(paris) == ["SYN-RECV"]
     puppet.send(puppet.ack())
     assert is_homed(accept(listener))
@@ -261,5 +261,5 @@ def test_nor_one_that_died_in_silence(lab, paris, running, family):
     server.send(b"paid")
     sockets.forget(server)
     puppet.send(request)
-    wait_until(lambda: running.counters(paris)["dropped_unowned"], "the drop")
+    puppet.expect(lambda segment: segment.flags.R)
     assert sockets.states(paris) == []

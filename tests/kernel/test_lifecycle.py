@@ -70,11 +70,13 @@ def test_status(lab, paris, cluster):
         "node": "paris",
         "slot": 0,
         "ready": True,
-        "synced": False,
+        "synced": True,
         "datapath": "bpf",
         "interfaces": ["eth0"],
         "tunnel_mtu": 1500,
-        "peers": [{"name": "tokyo", "slot": 1, "address": "10.0.2.2", "state": "unknown"}],
+        "peers": [
+            {"name": "tokyo", "slot": 1, "address": "10.0.2.2", "state": "synced", "problem": None}
+        ],
         "relayed": [],
         "announced": 0,
         "learned": 0,
@@ -129,17 +131,17 @@ def test_under_bpf_queue_strays_wait_for_the_daemon(lab, paris, tokyo, cluster, 
     assert not lab.wire().resets
 
 
-def test_a_stalled_daemon_counts_what_its_queue_could_not_hold(lab, tokyo, cluster):
+def test_a_stalled_daemon_counts_what_its_queue_could_not_hold(lab, paris, tokyo, cluster):
     cluster.start("bpf-queue")
+    cluster.stop(paris)  # which would reset these
     lab.pin(tokyo)
-    pid = rundir.holder(run_dir(tokyo))
-    os.kill(pid, signal.SIGSTOP)
+    cluster.signal(tokyo, signal.SIGSTOP)
     stray = bytes(Puppet(lab, 4).segment("A", 1, ack=5))
     with lab.client.entered():
         raw = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_RAW)
     for _ in range(10_000):
         raw.sendto(stray, (sockets.VIP[4], 0))
-    os.kill(pid, signal.SIGCONT)
+    cluster.signal(tokyo, signal.SIGCONT)
     wait_until(lambda: cluster.counters(tokyo)["tunnel_sent"] == 8192, "the queue to drain")
     assert cluster.counters(tokyo)["dropped_queue_full"] == 10_000 - 8192
     assert not lab.wire().resets
@@ -177,7 +179,7 @@ def test_later_runs_take_the_hooks_over_with_no_gap(lab, paris, running):
     assert running.counters(paris)["homed"] == made.result() > 100
     assert not lab.wire().resets
     assert snapshot(paris)["programs"] == [[], [], ["anycastd_in"], ["anycastd_out"]]
-    assert snapshot(paris)["rules"] == ""
+    assert snapshot(paris)["rules"].count("meta mark") == 2
 
 
 def test_a_later_run_applies_a_changed_file(lab, paris, running):

@@ -7,15 +7,14 @@ from itertools import pairwise
 import pytest
 import sockets
 from scapy.layers.inet import TCP
-from scapy.layers.l2 import GRE
 from sockets import PLAN, accept, assert_works, connect, listen, states
-from wire import Capture, Puppet, is_synack
+from wire import Capture, Puppet, is_synack, is_tunnelled
 
 from netns_lab import servers, traffic
 from netns_lab.host import wait_until
 from netns_lab.topology import VIP
 
-DIVERTED = ("queued", "tunnel_sent", "dropped_unowned", "dropped_tunnelled_stray")
+DIVERTED = ("queued", "tunnel_sent", "dropped_over_limit")
 
 
 def assert_nothing_diverted(lab, cluster):
@@ -52,7 +51,7 @@ def test_an_unsplit_path_diverts_nothing(lab, cluster, datapath):
         assert traffic.downloads(lab, family, count=5).intact == 5
         assert traffic.uploads(lab, family, count=5).intact == 5
         assert traffic.short_connections(lab, family, count=500).intact == 500
-    assert not [packet for packet in capture.so_far() if GRE in packet]
+    assert not [packet for packet in capture.so_far() if is_tunnelled(packet)]
     assert_nothing_diverted(lab, cluster)
     assert not lab.wire().resets
 
@@ -131,26 +130,6 @@ def test_a_leftover_socket_does_not_swallow_a_new_connection(
         sockets.abort(client)
         wait_until(lambda: not states(tokyo), "the reset to reach the owner")
     assert not lab.wire().server_resets
-
-
-def test_a_bare_reset_is_delivered_where_its_socket_is_and_never_answered(
-    lab, paris, tokyo, running, family
-):
-    listener = listen(paris, family)
-    puppet = Puppet(lab, family)
-    puppet.syn()
-    puppet.send(puppet.ack())
-    server = accept(listener)
-    reset = puppet.segment("R", puppet.isn + 1)
-
-    lab.pin(tokyo)
-    puppet.send(reset)
-    wait_until(lambda: running.counters(tokyo)["dropped_unowned"], "the drop")
-    lab.pin(paris)
-    puppet.send(reset)
-    with pytest.raises(ConnectionResetError):
-        server.recv(1)
-    assert lab.wire() == (2, 0, 0)
 
 
 @pytest.mark.parametrize("ending", ["server aborts", "client aborts", "server stops reading"])

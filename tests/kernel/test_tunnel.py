@@ -5,7 +5,7 @@ import struct
 
 import pytest
 import sockets
-from bench import DROP, KEY, NEXT, REDIRECT, Bench
+from bench import DROP, KEY, NEXT, REDIRECT, SECOND_KEY, Bench
 from scapy.layers.inet import IP, TCP, UDP
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import GRE, Ether
@@ -18,6 +18,7 @@ from wire import (
     Puppet,
     ip,
     is_synack,
+    is_tunnelled,
     mac,
     send,
 )
@@ -57,7 +58,7 @@ def test_a_stranger_is_refused_even_with_the_key(bench, family):
 
 
 def test_a_peer_with_a_wrong_key_is_refused(bench, family):
-    outcome = through_tunnel(bench, stray(family), family, key=KEY + 1)
+    outcome = through_tunnel(bench, stray(family), family, key=KEY + 2)
     assert outcome == (DROP, {"dropped_tunnel_wrong_key"})
 
 
@@ -120,9 +121,9 @@ def test_no_hint_is_followed_to_a_peer_without_a_route_or_out_of_reach(paris):
     assert bench.run(stray(4), 4).verdict == REDIRECT
     bench.set_routes({})
     assert bench.run(stray(4), 4).counted == {"dropped_no_route"}
-    object.__setattr__(bench.role.view, "reachable", set())
+    bench.tables.set_down([0])
     bench.set_routes({bench.peer: 1})
-    assert bench.run(stray(4), 4).counted == {"dropped_unowned"}
+    assert bench.run(stray(4), 4).counted == {"queued"}
 
 
 @pytest.mark.parametrize("outer", [4, 6])
@@ -133,7 +134,7 @@ def test_scapy_decodes_what_crosses_the_wire(lab, paris, tokyo, datapath, outer,
     sent = stray(family, ack=5) / b"payload"
     send(lab.client, sent)
 
-    packet = capture.wait_for(lambda packet: GRE in packet).payload
+    packet = capture.wait_for(is_tunnelled).payload
     assert (packet.src, packet.dst) == (lab.address(tokyo, outer), lab.address(paris, outer))
     assert packet[GRE].key == gre.derive_key(keyfile.read(lab.directory / "cluster.key"))
     assert isinstance(packet[GRE].payload, IP if family == 4 else IPv6)
@@ -147,18 +148,50 @@ def test_a_running_node_counts_what_it_refuses_and_forwards_nothing_twice(
     key = gre.derive_key(keyfile.read(lab.directory / "cluster.key"))
     for sender, used, inner in [
         (lab.client, key, stray(4)),
-        (tokyo, key ^ 1, stray(4)),
+        (tokyo, key ^ 2, stray(4)),
         (tokyo, key, stray(4, lab.address(lab.client, 4))),
         (tokyo, key, stray(4, ack=0x10000005)),
+        (tokyo, key | gre.OFFERED, stray(4, ack=0x10000006)),
     ]:
         outer = ip(lab.address(sender, 4), lab.address(paris, 4))
         send(sender, outer / GRE(key_present=1, key=used) / inner)
-    send(lab.client, stray(4, ack=0x70000000))
 
-    reasons = ["tunnel_stranger", "tunnel_wrong_key", "tunnel_foreign_destination"]
-    expected = {f"dropped_{why}": 1 for why in (*reasons, "tunnelled_stray", "unowned")}
-    wait_until(lambda: expected.items() <= cluster.counters(paris).items(), "five drops")
-    assert lab.wire() == (0, 0, 4)
+    reasons = ["tunnel_stranger", "tunnel_wrong_key", "tunnel_foreign_destination", "offered"]
+    expected = {f"dropped_{why}": 1 for why in reasons} | {"resets_sent": 1}
+    wait_until(
+        lambda: expected.items() <= cluster.counters(paris).items(), "four drops and a reset"
+    )
+    assert lab.wire() == (0, 1, 5)
+
+
+def probe(bench, body, *, source=None, key=KEY):
+    header = GRE(key_present=1, key=key, proto=0x88B5)
+    packet = ip(source or str(bench.peer), str(bench.local)) / header / body
+    return bench.run(packet, bench.local.version)
+
+
+@pytest.mark.parametrize("key", [KEY, SECOND_KEY])
+def test_the_kernel_sends_a_probe_back(bench, key):
+    result = probe(bench, b"\x01\x01" + bytes(1000), key=key)
+    answer = (IP if bench.local.version == 4 else IPv6)(result.packet)
+    assert (result.verdict, answer.src, answer.dst) == (REDIRECT, str(bench.local), str(bench.peer))
+    assert (answer[GRE].key, bytes(answer[GRE].payload)) == (key, b"\x02\x01" + bytes(1000))
+
+
+def test_answers_are_noted_and_never_answered(bench):
+    small, full = bench.tables.probe_answers()[0]
+    for body in (b"\x02\x00", b"\x02\x00", b"\x02\x01"):
+        assert probe(bench, body).verdict == DROP
+    for body, how, reason in [
+        (b"\x02\x00", {"key": KEY + 2}, "tunnel_wrong_key"),
+        (b"\x01\x00", {"key": KEY + 2}, "tunnel_wrong_key"),
+        (b"\x01\x00", {"source": STRANGER[bench.local.version]}, "tunnel_stranger"),
+        (b"\x01", {}, "truncated"),
+        (b"\x03\x00", {}, "malformed"),
+    ]:
+        result = probe(bench, body, **how)
+        assert (result.verdict, result.counted) == (DROP, {f"dropped_{reason}"})
+    assert bench.tables.probe_answers()[0] == (small + 2, full + 1)
 
 
 @pytest.mark.parametrize(("mtu", "mss"), [(1400, {4: 1332, 6: 1312}), (9000, {4: 3976, 6: 3956})])

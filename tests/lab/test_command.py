@@ -18,6 +18,9 @@ from netns_lab.workspace import ROOT
 
 LAB = (sys.executable, "-m", "netns_lab")
 
+# One after another: `clean` would take what another test's crash has left.
+pytestmark = pytest.mark.xdist_group("command")
+
 
 def anycast_lab(*arguments, expect=0, before=()):
     result = subprocess.run([*before, *LAB, *arguments], capture_output=True, text=True)

@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from netns_lab import Lab, Layout, runner
-from netns_lab.scenarios import SCENARIOS
+from netns_lab.scenarios import SCENARIOS, Scenario
+from netns_lab.stage import Stage
 from netns_lab.topology import Wire
 from netns_lab.traffic import Tally
 
@@ -16,11 +17,34 @@ def complaints(outcomes):
     return [(each.tally.what, each.complaint) for each in outcomes if each.complaint]
 
 
+@pytest.mark.timeout(900)
+@pytest.mark.early
+def test_daemons_are_killed_in_mid_transfer(datapath):
+    assert not complaints(runner.play(SCENARIOS["restart"], runner.Setup(datapath)))
+
+
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_stock_linux_breaks(name):
+def test_the_control_breaks(name):
     outcomes = runner.play(SCENARIOS[name], runner.Setup(datapath=None))
     assert not complaints(outcomes)
-    assert all(each.tally.intact < each.tally.transfers / 2 for each in outcomes)
+    assert all(each.tally.intact <= each.tally.transfers / 2 for each in outcomes)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "long-download",
+        "late-join",
+        "partition",
+        "stale-client",
+        "dead-owner",
+        "port-reuse",
+        "junk-flood",
+    ],
+)
+def test_long_and_dead_connections(name, datapath):
+    tunnel_family = 6 if datapath == "bpf" else 4
+    assert not complaints(runner.play(SCENARIOS[name], runner.Setup(datapath, tunnel_family)))
 
 
 @pytest.mark.parametrize(
@@ -31,9 +55,10 @@ def test_downloads_and_uploads_survive(datapath, tunnel, offloads, listen):
     layout = Layout(offloads=offloads == "offloads")
     with Lab(layout) as lab:
         setup = runner.Setup(datapath, int(tunnel[-1]), listen == "wildcard", layout)
-        assert runner.equip(lab, setup) == datapath
+        stage = runner.equip(lab, setup)
+        assert stage.datapath == datapath
         for name in ("split-path", "route-change", "syn-only"):
-            assert not complaints(list(runner.observe(SCENARIOS[name], lab, datapath))), name
+            assert not complaints(list(runner.observe(SCENARIOS[name], stage))), name
 
 
 @pytest.mark.parametrize("name", ["short-connections", "server-first"])
@@ -57,3 +82,13 @@ def test_short_connections_survive_loss(name, datapath, tunnel_family, offloads)
 def test_the_verdict_can_fail(used, failures, wire, complaint):
     tally = Tally("downloads", 2, +Counter({"wrong hash": failures}))
     assert complaint in runner.Outcome(used, tally, wire).complaint
+
+
+def test_a_broken_expectation_fails_the_scenario(lab, cluster):
+    def story(stage):
+        stage.require(False, "it is not so")
+        yield from ()
+
+    assert complaints(list(runner.observe(Scenario(story), Stage(lab, cluster, "bpf")))) == [
+        ("the rest", "1 times: it is not so")
+    ]

@@ -71,8 +71,8 @@ def test_a_sound_file(save):
     ]
     assert cluster.node("paris").local_address == ip_address("10.0.1.2")
     assert cluster.node("tokyo").local_address == ip_address("10.0.2.2")
-    assert cluster.secret.hex() in cluster.key_file.read_text()
-    assert repr(cluster.secret) not in repr(cluster)
+    assert cluster.secrets[0].hex() in cluster.key_file.read_text()
+    assert repr(cluster.secrets[0]) not in repr(cluster)
     assert not cluster.warnings
 
 
@@ -206,3 +206,20 @@ def test_the_cluster_files_in_the_docs_are_sound(save):
     assert examples
     for example in examples:
         assert config.load(save(example)).nodes
+
+
+def test_a_second_key(save, tmp_path):
+    path = save(SOUND.replace("slots =", 'second_key_file = "next.key"\nslots ='))
+    [mistake] = mistakes(path)
+    assert mistake.startswith("[cluster], second_key_file: ")
+    assert "does not exist" in mistake
+
+    keyfile.generate(tmp_path / "next.key")
+    cluster = config.load(path)
+    assert cluster.secrets == tuple(
+        keyfile.read(tmp_path / f"{n}.key") for n in ("cluster", "next")
+    )
+    assert not cluster.warnings
+
+    (tmp_path / "next.key").write_bytes((tmp_path / "cluster.key").read_bytes())
+    assert "the same key" in config.load(path).warnings[0]

@@ -12,7 +12,7 @@ from anycastd.core.services import Service, ServiceTable
 VIP = ip_address("198.51.100.25")
 VIEW = View(RangePlan(16), ServiceTable([Service(ip_network(VIP), (range(80, 81),))]), {1, 2})
 OURS, OF_1, OF_NOBODY = 0x00000100, 0x10000100, 0x70000100
-DELIVER, FORWARD, UNRESOLVED = Action
+DELIVER, FORWARD, ASK, DROP = Action
 
 
 def segment(ack, flags=ACK, port=80, fragment=False):
@@ -29,14 +29,15 @@ def segment(ack, flags=ACK, port=80, fragment=False):
         (segment(OF_1), {"local": Span(OF_1, OF_1), "announced_by": 2}, (2, DELIVER, None)),
         (segment(5), {"local": Span(2**32 - 5, 5), "tunnelled": True}, (2, DELIVER, None)),
         (segment(None, RST), {"local": Span(OURS, OURS)}, (2, DELIVER, None)),
-        (segment(OF_1), {"tunnelled": True, "announced_by": 2}, (3, UNRESOLVED, None)),
+        (segment(OF_1), {"tunnelled": True, "announced_by": 2}, (3, ASK, None)),
+        (segment(OF_1), {"tunnelled": True, "offered": True}, (3, DROP, None)),
         (segment(OF_1), {"announced_by": 2}, (4, FORWARD, 2)),
         (segment(None, RST), {"announced_by": 2}, (4, FORWARD, 2)),
         (segment(OF_1), {"announced_by": 7}, (5, FORWARD, 1)),
         (segment(OF_1), {"local": Span(OURS, OURS + 1000)}, (5, FORWARD, 1)),
-        (segment(OURS), {}, (6, UNRESOLVED, None)),
-        (segment(OF_NOBODY), {}, (6, UNRESOLVED, None)),
-        (segment(None, RST), {}, (6, UNRESOLVED, None)),
+        (segment(OURS), {}, (6, ASK, None)),
+        (segment(OF_NOBODY), {}, (6, ASK, None)),
+        (segment(None, RST), {}, (6, ASK, None)),
     ],
 )
 def test_the_first_line_that_applies_decides(arrived, facts, expected):

@@ -37,7 +37,8 @@ def test_scapy_decodes_our_gre(outer, family, data):
 
 def test_the_key_derivation_is_part_of_the_wire_format():
     # printf 'anycast-tcp gre key 1' | openssl dgst -sha256 -mac HMAC -macopt hexkey:000102...1f
-    assert gre.derive_key(bytes(range(32))) == 0xC5BEB721
+    # gives c5beb721, and the lowest bit is the mark of an offer.
+    assert gre.derive_key(bytes(range(32))) == 0xC5BEB720
 
 
 @pytest.mark.parametrize(
@@ -52,3 +53,12 @@ def test_the_key_derivation_is_part_of_the_wire_format():
 )
 def test_largest_mss(mtu, outer, inner, mss):
     assert gre.largest_mss(mtu, outer, inner) == mss
+
+
+@pytest.mark.parametrize("outer", [4, 6])
+def test_the_bytes_of_a_probe(outer):
+    address = bytes(ADDRESS_LENGTH[outer])
+    small, full = (gre.probe(address, address, 0x12345678, size) for size in (None, 1400))
+    assert bytes(LAYERS[outer](small)[GRE]).hex() == "200088b5123456780100"
+    assert bytes(LAYERS[outer](full)[GRE]).rstrip(b"\0").hex() == "200088b5123456780101"
+    assert len(full) == 1400

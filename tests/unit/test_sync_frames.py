@@ -20,6 +20,7 @@ EXAMPLES = {
     "00000003920708": frames.Ack(8),
     "0000000793080191c40171": frames.Ask(1, (b"q",)),
     "00000006930901c40100": frames.Answer(1, b"\x00"),
+    "00000002910a": frames.Goodbye(),
 }
 
 
@@ -90,7 +91,7 @@ values = st.recursive(
 @settings(max_examples=1000)
 @given(
     st.binary(max_size=40)
-    | st.builds(lambda n, rest: msgpack.packb([n, *rest]), st.integers(0, 9), st.lists(values))
+    | st.builds(lambda n, rest: msgpack.packb([n, *rest]), st.integers(0, 10), st.lists(values))
 )
 def test_junk_is_refused_or_is_a_message(body):
     with contextlib.suppress(ProtocolError):

@@ -6,10 +6,9 @@ from collections import Counter
 import pytest
 
 from peer_sync import frames
-from peer_sync.events import Answered, CaughtUp, Connected, Forgotten, Learned
+from peer_sync.events import Answered, CaughtUp, Connected, Forgotten, Learned, Left, Started
 from peer_sync.frames import MAX_BATCH, ProtocolError, encode
 from peer_sync.journal import Journal
-from peer_sync.mirror import Mirror
 from peer_sync.streams import MAX_OPEN_ASKS, Dialer, Listener, Member
 
 ROSTER = {"a": 0, "b": 1}
@@ -26,7 +25,7 @@ def keys(start, stop):
 class Pipe:
     def __init__(self, writer, reader):
         self.dialer = Dialer(writer, reader.name)
-        self.listener = Listener(reader, lambda peer, question: question == b"yes")
+        self.listener = Listener(reader, lambda questions: [each == b"yes" for each in questions])
         self.sent = []
 
     def step(self):
@@ -49,7 +48,13 @@ def test_a_snapshot_then_changes_in_batches():
     a, b = member("a"), member("b")
     a.journal.add(b"old")
     pipe = Pipe(a, b)
-    assert pipe.settle() == [Connected("b"), Learned("a", (b"old",)), CaughtUp("a")]
+    assert pipe.settle() == [
+        Started("a"),
+        Connected("b"),
+        Learned("a", (b"old",)),
+        Forgotten("a", ()),
+        CaughtUp("a"),
+    ]
 
     pipe.sent.clear()
     a.journal.remove(b"old")
@@ -75,10 +80,11 @@ def test_a_reconnect_resends_what_was_lost_until_the_backlog_runs_out(missed, sn
     second = Pipe(a, b)
     assert CaughtUp("a") in second.settle()
     assert second.count(frames.SnapshotStart) == snapshots
+    assert bool(a.journal.overruns) == bool(snapshots)
     assert len(b.mirrors["a"]) == missed
 
 
-def test_a_restarted_writer_reports_only_the_differences_and_its_keys_hold_meanwhile():
+def test_a_restarted_writer_corrects_the_copy_and_its_keys_hold_meanwhile():
     before, after, b = member("a"), member("a", incarnation=2), member("b")
     for writer, own in ((before, b"gone"), (after, b"new")):
         writer.journal.add(b"kept")
@@ -88,16 +94,62 @@ def test_a_restarted_writer_reports_only_the_differences_and_its_keys_hold_meanw
     for more in iter(pipe.step, None):
         events += more
         assert b"kept" in b.mirrors["a"]
-    assert events[1:] == [Learned("a", (b"new",)), Forgotten("a", (b"gone",)), CaughtUp("a")]
+    assert (named(events, Learned), named(events, Forgotten)) == ({b"kept", b"new"}, {b"gone"})
 
 
-def test_peers_share_a_snapshot():
-    journal = Journal(max_backlog=1)
-    first = journal.snapshot()
-    journal.add(b"1")
-    assert journal.snapshot() is first
-    journal.add(b"2")
-    assert set(journal.snapshot().keys) == {b"1", b"2"}
+def named(events, kind):
+    return {key for event in events if isinstance(event, kind) for key in event.keys}
+
+
+def test_changes_during_a_snapshot_follow_it():
+    a, b = member("a"), member("b")
+    for key in keys(0, 8 * MAX_BATCH):
+        a.journal.add(key)
+    pipe = Pipe(a, b)
+    while pipe.count(frames.SnapshotKeys) < 4:
+        pipe.step()
+    for old, new in zip(keys(0, 4000), keys(10_000, 14_000), strict=True):
+        a.journal.remove(old)
+        a.journal.add(new)
+    pipe.settle()
+    assert len(b.mirrors["a"]) == len(a.journal)
+    assert all(key in b.mirrors["a"] for batch in a.journal.batches() for key in batch)
+
+
+def test_a_key_that_is_repeated_is_learned_again():
+    a = member("a")
+    a.journal.add(b"key")
+    pipe = Pipe(a, member("b"))
+    pipe.settle()
+    for key in (b"key", b"absent"):
+        a.journal.repeat(key)
+    assert pipe.settle() == [Learned("a", (b"key",))]
+
+
+def test_an_abandoned_copy_ends_its_stream_and_spares_what_the_next_brings():
+    a, b = member("a"), member("b")
+    for key in keys(0, 1000):
+        a.journal.add(key)
+    old = Pipe(a, b)
+    old.settle()
+    dropping = b.mirrors["a"].abandon()
+    assert next(dropping)
+    old.dialer.beat()
+    with pytest.raises(ProtocolError, match="its keys were dropped"):
+        old.settle()
+    Pipe(a, b).settle()
+    assert not any(dropping)
+    assert (len(b.mirrors["a"]), b.mirrors["a"].is_current) == (1000, True)
+
+
+def test_goodbye():
+    pipe = Pipe(member("a"), member("b"))
+    pipe.settle()
+    pipe.dialer.say_goodbye()
+    events = pipe.listener.receive(pipe.dialer.next_frame())
+    assert next(events) == Left("a")
+    with pytest.raises(ProtocolError, match="goodbye"):
+        next(events)
 
 
 def test_questions_overtake_a_snapshot_and_are_bounded():
@@ -105,20 +157,20 @@ def test_questions_overtake_a_snapshot_and_are_bounded():
     for key in keys(0, 20 * MAX_BATCH):
         a.journal.add(key)
     pipe = Pipe(a, member("b"))
-    assert pipe.dialer.ask([b"too early"]) is None
+    assert not pipe.dialer.ask(1, [b"too early"])
     while not pipe.count(frames.SnapshotKeys):
         pipe.step()
-    id_ = pipe.dialer.ask([b"no", b"yes"])
-    assert Answered("b", id_, (False, True)) in pipe.step() + pipe.step()
+    assert pipe.dialer.ask(2, [b"no", b"yes"])
+    assert Answered("b", 2, (False, True)) in pipe.step() + pipe.step()
 
-    assert all(pipe.dialer.ask([b"?"]) for _ in range(MAX_OPEN_ASKS))
-    assert pipe.dialer.ask([b"?"]) is None
+    assert all(pipe.dialer.ask(3 + n, [b"?"]) for n in range(MAX_OPEN_ASKS))
+    assert not pipe.dialer.ask(100, [b"?"])
     assert sum(isinstance(event, Answered) for event in pipe.settle()) == MAX_OPEN_ASKS
 
 
 def test_full_tables_refuse_keys_and_go_on():
     a = member("a", journal=Journal(max_keys=5))
-    b = member("b", mirrors={"a": Mirror(max_keys=3)})
+    b = member("b", max_mirrored=3)
     assert [a.journal.add(key) for key in keys(0, 6)] == [True] * 5 + [False]
     assert CaughtUp("a") in Pipe(a, b).settle()
     assert (len(b.mirrors["a"]), b.mirrors["a"].refused) == (3, 2)
@@ -181,6 +233,10 @@ def test_a_peer_that_asks_and_never_reads():
         list(pipe.listener.receive(encode(frames.Ask(1, (b"?",))) * (MAX_OPEN_ASKS + 1)))
 
 
+def own(writer):
+    return {key for batch in writer.journal.batches() for key in batch}
+
+
 def history(seed, seen):
     """Changes, cut and overlapping streams, and restarts of either side, at random."""
     rng = random.Random(seed)
@@ -189,7 +245,6 @@ def history(seed, seen):
 
     def tell(event):
         if isinstance(event, Learned):
-            assert told.isdisjoint(event.keys)
             told.update(event.keys)
         elif isinstance(event, Forgotten):
             assert told.issuperset(event.keys)
@@ -215,7 +270,7 @@ def history(seed, seen):
         elif roll < 0.33 or not streams:
             streams = [*streams[-1:], run(Pipe(a, b))]
         elif roll < 0.34:
-            kept, a = sorted(a.journal.keys)[1:], member("a", incarnation, journal=Journal(99, 8))
+            kept, a = sorted(own(a))[1:], member("a", incarnation, journal=Journal(99, 8))
             for key in kept:
                 a.journal.add(key)
         elif roll < 0.345:
@@ -233,12 +288,12 @@ def history(seed, seen):
 
     for event in Pipe(a, b).settle():
         tell(event)
-    assert told == a.journal.keys, f"seed {seed}"
+    assert told == own(a), f"seed {seed}"
 
 
 def test_every_history_converges():
     seen = Counter()
     for seed in range(1000):
         history(seed, seen)
-    assert seen.keys() == {"snapshots", "a newer stream from the same peer has taken over"}
+    assert seen.keys() == {"snapshots", "its keys were dropped, or a newer stream has taken over"}
     assert min(seen.values()) > 1000

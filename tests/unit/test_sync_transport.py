@@ -8,7 +8,7 @@ import trio
 import trio.testing
 
 from peer_sync import frames, transport
-from peer_sync.events import Answered, CaughtUp, Connected, Disconnected, Learned
+from peer_sync.events import Answered, CaughtUp, Connected, Disconnected, Learned, Left
 from peer_sync.streams import Member
 from peer_sync.tls import make_contexts
 from peer_sync.transport import MAX_BACKOFF, PATIENCE, Mesh
@@ -25,8 +25,8 @@ class Node:
         self.mesh = Mesh(self.member, contexts, network.connect, self.events.append, self.judge)
         self.nursery = None
 
-    def judge(self, peer, question):
-        return question == peer.encode()
+    def judge(self, questions):
+        return [each == b"a" for each in questions]
 
     async def run(self, task_status):
         async with trio.open_nursery() as self.nursery:
@@ -80,10 +80,10 @@ async def pair(network):
 async def assert_undisturbed(a, b):
     a.member.journal.add(b"key")
     a.mesh.flush()
-    id_ = a.mesh.ask("b", [b"a", b"x"])
+    assert a.mesh.ask("b", 1, [b"a", b"x"])
     await trio.testing.wait_all_tasks_blocked()
     assert Learned("a", (b"key",)) in b.events
-    assert Answered("b", id_, (True, False)) in a.events
+    assert Answered("b", 1, (True, False)) in a.events
     assert a.reasons("b") == b.reasons("a") == []
 
 
@@ -99,7 +99,7 @@ async def hear_out(stream):
 async def test_idle_streams_last(autojump_clock, pair):
     await trio.sleep(20 * PATIENCE)
     await assert_undisturbed(*pair)
-    assert pair[0].mesh.ask("c", [b"absent"]) is None
+    assert not pair[0].mesh.ask("c", 2, [b"absent"])
 
 
 async def test_back_off_grows_and_a_restarted_peer_cuts_it_short(autojump_clock, network, pair):
@@ -134,6 +134,14 @@ async def test_each_step_of_a_key_rotation(autojump_clock, network, ours, theirs
     assert a.is_synced_with("b") == b.is_synced_with("a") == get_along
     if not get_along:
         assert "it has another key" in b.reasons("a")
+
+
+async def test_a_goodbye_has_been_heard_when_it_returns(autojump_clock, pair):
+    a, b = pair
+    with trio.fail_after(0.1):
+        await a.mesh.say_goodbye()
+    assert b.events == [Left("a")]
+    assert not b.member.mirrors["a"].is_current
 
 
 async def test_both_sides_learn_why_they_disagree(autojump_clock, network):

@@ -1,0 +1,205 @@
+"""All that a node decides together with its peers, without I/O or a clock.
+
+The daemon feeds it strays, the kernel's events and those of the sync streams, and calls `advance`
+whenever `deadline` has come. The simulation does the same, on a virtual clock.
+"""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
+
+from anycastd.core import peers
+from anycastd.core.announcer import REVIEW_INTERVAL, Announcer
+from anycastd.core.asking import Ask, Denied, Inquiry, Offer, Step
+from anycastd.core.directory import Directory
+from anycastd.core.flows import Stray
+from anycastd.core.kernel import Tables, Wire
+from anycastd.core.peers import Peer, State
+from anycastd.core.reset import reset_for
+from peer_sync import events
+from peer_sync.streams import Member
+
+log = logging.getLogger(__name__)
+
+SWEEP_INTERVAL = 10.0  # seconds, at least
+_SWEEP_REST = 20  # times as long as the last one took
+
+
+class Links(Protocol):
+    """The sync streams, as peer_sync.transport.Mesh offers them."""
+
+    def ask(self, peer: str, id_: int, questions: Sequence[bytes]) -> bool: ...
+
+    def flush(self) -> None: ...
+
+    def hurry(self, peer: str) -> None: ...
+
+
+class Coordinator:
+    links: Links  # they need our callbacks, and so are set later
+
+    def __init__(
+        self, member: Member, tables: Tables, wire: Wire, *, reset_hold: float, salt: int
+    ) -> None:
+        self.counters: Counter[str] = Counter()
+        self.member = member
+        self.announcer = Announcer(member.journal, tables, self.counters)
+        self.directory = Directory(member, tables, self.counters)
+        self.peers = {name: Peer(reset_hold) for name in member.mirrors}
+        self.states = dict.fromkeys(self.peers, State.LOST)
+        self._tables = tables
+        self._wire = wire
+        self._inquiry = Inquiry(self.counters, salt)
+        self._slots = member.roster
+        self._names = {slot: name for name, slot in member.roster.items()}
+        self._answers = dict(tables.probe_answers())
+        self._chores: deque[Iterator[None]] = deque()  # a sweep, a review, one for each peer
+        self._ticks = 0
+        self._next_tick = self._next_review = self._next_sweep = float("-inf")
+        self._now = float("-inf")
+        self._flushed = member.journal.number
+        self._follow_states()
+
+    def recover(self) -> Iterator[None]:
+        """Reads back what the kernel kept. Run it to its end before anything else."""
+        yield from self.directory.recover()
+        yield from self.announcer.sweep()
+
+    @property
+    def deadline(self) -> float:
+        if self._chores or self._flushed != self.member.journal.number:
+            return float("-inf")
+        return min(self._next_tick, self._inquiry.deadline)
+
+    def advance(self, now: float) -> None:
+        """Never takes long: what does is done a batch for each call."""
+        if self._now == float("-inf"):
+            self._next_sweep = now + SWEEP_INTERVAL  # `recover` was the first
+        self._now = now
+        if now >= self._next_tick:
+            self._next_tick = now + peers.PROBE_INTERVAL
+            self._tick(now)
+        self._take(self._inquiry.advance(now))
+        if self._chores:
+            chore = self._chores.popleft()
+            for _ in chore:
+                self._chores.append(chore)
+                break
+        if self._flushed != self.member.journal.number:
+            self._flushed = self.member.journal.number
+            self.links.flush()
+
+    def on_stray(self, now: float, stray: Stray) -> None:
+        self._take(self._inquiry.submit(now, stray))
+
+    def on_sync(self, now: float, event: events.Event) -> None:
+        peer = self.peers[event.peer]
+        match event:
+            case events.Learned(name, keys):
+                self.directory.learned(name, keys)
+                return
+            case events.Forgotten(_, keys):
+                self.directory.forgotten(keys)
+                return
+            case events.Answered(name, id_, verdicts):
+                self._take(self._inquiry.answered(now, self._slots[name], id_, verdicts))
+                return
+            case events.Connected() | events.Disconnected():
+                peer.takes_questions = isinstance(event, events.Connected)
+            case events.Started(name):
+                peer.started()
+                self._wire.probe(self._slots[name], full_size=False)
+            case events.Left():
+                peer.said_goodbye()
+        self._read_answers()
+        self._review_states()
+
+    def _tick(self, now: float) -> None:
+        self._read_answers()
+        full_size_too = self._ticks % peers.FULL_SIZE_EVERY == 0
+        self._ticks += 1
+        for name, peer in self.peers.items():
+            dropped_full_size = peer.drops_full_size
+            peer.probed(full_size_too=full_size_too)
+            if peer.drops_full_size and not dropped_full_size:
+                log.warning("The way to %s drops packets of tunnel_mtu bytes: set it lower.", name)
+            self._wire.probe(self._slots[name], full_size=False)
+            if full_size_too:
+                self._wire.probe(self._slots[name], full_size=True)
+        self._review_states()
+        if now >= self._next_review:
+            self._next_review = float("inf")
+            self._chores.append(self._review())
+        if now >= self._next_sweep:
+            self._next_sweep = float("inf")
+            self._chores.append(self._sweep(now))
+
+    def _review(self) -> Iterator[None]:
+        yield from self.announcer.review()
+        self._next_review = self._now + REVIEW_INTERVAL
+
+    def _sweep(self, began: float) -> Iterator[None]:
+        yield from self.announcer.sweep()
+        self._next_sweep = self._now + max(SWEEP_INTERVAL, _SWEEP_REST * (self._now - began))
+
+    def _read_answers(self) -> None:
+        for slot, (small, full) in self._tables.probe_answers().items():
+            peer, (small_before, full_before) = self.peers[self._names[slot]], self._answers[slot]
+            self._answers[slot] = small, full
+            if small != small_before or full != full_before:
+                peer.answered()
+            if full != full_before:
+                peer.answered_full_size()
+
+    def _review_states(self) -> None:
+        has_changed = False
+        for name, peer in self.peers.items():
+            peer.is_caught_up = self.member.mirrors[name].is_current
+            before, state = self.states[name], peer.state
+            if state is before:
+                continue
+            has_changed, self.states[name] = True, state
+            level = (
+                logging.WARNING if before is State.SYNCED or state is State.DOWN else logging.INFO
+            )
+            log.log(level, "Peer %s is %s.", name, state)
+            if state is State.DOWN:
+                self._chores.append(self.directory.abandon(name))
+            elif before in (State.LOST, State.DOWN):
+                self.links.hurry(name)
+        if has_changed:
+            self._follow_states()
+
+    def _follow_states(self) -> None:
+        by_slot = {self._slots[name]: state for name, state in self.states.items()}
+        self._tables.set_down([slot for slot, state in by_slot.items() if state is State.DOWN])
+        self._inquiry.follow(by_slot)
+
+    def _take(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            match step:
+                case Ask(id_, slots, questions):
+                    for slot in slots:
+                        if not self.links.ask(self._names[slot], id_, questions):
+                            self.counters["asks_unsent"] += len(questions)
+                case Offer(slot, packet):
+                    self._wire.offer(slot, packet)
+                case Denied(strays):
+                    self._reset(strays)
+
+    def _reset(self, strays: Sequence[Stray]) -> None:
+        if down := [name for name, state in self.states.items() if state is State.DOWN]:
+            self._read_answers()  # which may have come since the last tick
+            self._review_states()
+            if any(self.states[name] is not State.DOWN for name in down):
+                self.counters["resets_withheld"] += len(strays)
+                return
+        fits = self._tables.judge([stray.question for stray in strays])
+        for stray, fit in zip(strays, fits, strict=True):
+            if fit:
+                self.counters["resets_withheld"] += 1
+            elif packet := reset_for(stray.segment):
+                self._wire.send_reset(packet)
+            else:
+                self.counters["dropped_unowned"] += 1

@@ -1,0 +1,57 @@
+"""What peers have announced. The mirrors hold all of it, and the kernel's table the latest word."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from anycastd.core.flows import FLOW_LENGTH
+from anycastd.core.kernel import BATCH, Tables
+from peer_sync.streams import Member
+
+
+class Directory:
+    def __init__(self, member: Member, tables: Tables, counters: Counter[str]) -> None:
+        self._member = member
+        self._tables = tables
+        self._counters = counters
+
+    def __len__(self) -> int:
+        return sum(map(len, self._member.mirrors.values()))
+
+    def recover(self) -> Iterator[None]:
+        """Takes over what an earlier daemon learned, for the peers' snapshots to correct."""
+        member = self._member
+        mirrors = {member.roster[name]: mirror for name, mirror in member.mirrors.items()}
+        for entries in self._tables.learned():
+            by_slot = defaultdict(list)
+            for flow, slot in entries:
+                by_slot[slot].append(flow)
+            for slot, flows in by_slot.items():
+                held = mirrors[slot].add(flows, member.room()) if slot in mirrors else ()
+                if len(held) < len(flows):
+                    self._tables.forget(list(set(flows).difference(held)))
+            yield
+
+    def learned(self, peer: str, keys: Sequence[bytes]) -> None:
+        for flows in _batches(keys):
+            self._counters["learned_refused"] += self._tables.learn(
+                self._member.roster[peer], flows
+            )
+
+    def forgotten(self, keys: Sequence[bytes]) -> None:
+        """Some peer has withdrawn these. Another may still have announced the same ports."""
+        for name, mirror in self._member.mirrors.items():
+            if mirror and (theirs := [key for key in keys if key in mirror]):
+                self.learned(name, theirs)
+                keys = [key for key in keys if key not in mirror]
+        for flows in _batches(keys):
+            self._tables.forget(flows)
+
+    def abandon(self, peer: str) -> Iterator[None]:
+        """Drops all that a peer has announced. A batch for each step."""
+        return map(self.forgotten, self._member.mirrors[peer].abandon())
+
+
+def _batches(keys: Sequence[bytes]) -> Iterator[list[bytes]]:
+    """Keys of another length are a later release's."""
+    flows = [key for key in keys if len(key) == FLOW_LENGTH]
+    return (flows[start : start + BATCH] for start in range(0, len(flows), BATCH))

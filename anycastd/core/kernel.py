@@ -1,0 +1,56 @@
+"""What the rules need of the kernel. A datapath provides it, and so does the simulation.
+
+A flow is a connection's addresses and ports, as flows.py packs them. No call takes more than
+`BATCH` of them, or blocks.
+"""
+
+import enum
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Protocol
+
+BATCH = 1024
+
+
+class Fit(enum.IntEnum):
+    NOTHING = 0
+    NO_SOCKET = 1  # a cookie, or a connection that has just closed
+    SOCKET = 2
+
+
+class Tables(Protocol):
+    """They outlive the daemon."""
+
+    def judge(self, questions: Sequence[bytes]) -> bytes:
+        """A Fit for each, by line 2 of the decision."""
+
+    def announce(self, flows: Sequence[bytes]) -> Sequence[bytes]:
+        """Has the close hook watch them. Returns those for which there is room."""
+
+    def withdraw(self, flows: Sequence[bytes]) -> None: ...
+
+    def announced(self) -> Iterator[Sequence[bytes]]:
+        """Batches, between which the table may change."""
+
+    def learn(self, slot: int, flows: Sequence[bytes]) -> int:
+        """Returns for how many there was no room."""
+
+    def forget(self, flows: Sequence[bytes]) -> None: ...
+
+    def learned(self) -> Iterator[Sequence[tuple[bytes, int]]]:
+        """Batches of flows and slots."""
+
+    def set_down(self, slots: Collection[int]) -> None:
+        """Turns the hints to these peers off, and those to the others on."""
+
+    def probe_answers(self) -> Mapping[int, tuple[int, int]]:
+        """By slot, two numbers that change with each answer: to small probes, and to full ones."""
+
+
+class Wire(Protocol):
+    """A packet that cannot be sent is counted and lost."""
+
+    def probe(self, slot: int, *, full_size: bool) -> None: ...
+
+    def offer(self, slot: int, packet: bytes) -> None: ...
+
+    def send_reset(self, packet: bytes) -> None: ...

@@ -1,0 +1,79 @@
+"""What we know of one peer, and which of the four states follows from it.
+
+Silence is counted in probes, not in seconds. A daemon that was itself stalled has sent none, and
+must not wake up to find every peer down.
+"""
+
+import enum
+import math
+
+PROBE_INTERVAL = 0.5  # seconds
+FULL_SIZE_EVERY = 4  # probes
+
+_LOST_AFTER = 2  # unanswered probes
+_FULL_SIZE_FAILS_AFTER = 3
+# The hooks answer for some seconds after a goodbye. If they still do later, they have stayed on.
+_GOODBYE_PROBES = 20
+
+
+class State(enum.StrEnum):
+    SYNCED = "synced"
+    DEGRADED = "degraded"
+    LOST = "lost"
+    DOWN = "down"
+
+
+class Peer:
+    def __init__(self, reset_hold: float) -> None:
+        self.takes_questions = False
+        self.is_caught_up = False  # we hold all that it has announced
+        # The first and the last of so many probes are reset_hold apart.
+        self._down_after = math.ceil(reset_hold / PROBE_INTERVAL) + 1
+        self._unanswered = 0
+        self._has_answered = False
+        self._awaits_answer = False
+        self._full_size_unanswered = 0
+        self._goodbye_left = 0
+        self._has_left = False
+
+    @property
+    def state(self) -> State:
+        if self._goodbye_left or self._unanswered >= self._down_after:
+            return State.DOWN
+        if self._unanswered >= _LOST_AFTER or not self._has_answered:
+            return State.LOST
+        return State.SYNCED if self.takes_questions and self.is_caught_up else State.DEGRADED
+
+    @property
+    def has_left(self) -> bool:
+        return self._has_left and self.state is State.DOWN
+
+    @property
+    def drops_full_size(self) -> bool:
+        """Small probes pass, and those of the tunnel's full size do not."""
+        return self._full_size_unanswered > _FULL_SIZE_FAILS_AFTER
+
+    def probed(self, *, full_size_too: bool) -> None:
+        """The probe before now counts as unanswered, if it is. A late answer still mends that."""
+        self._unanswered += self._awaits_answer
+        self._awaits_answer = True
+        if full_size_too and self.state in (State.SYNCED, State.DEGRADED):
+            self._full_size_unanswered += 1
+        if self._goodbye_left:
+            self._goodbye_left -= 1
+            self._unanswered = self._down_after
+
+    def answered(self) -> None:
+        self._unanswered, self._awaits_answer, self._has_answered = 0, False, True
+        self._has_left &= self._goodbye_left > 0
+
+    def answered_full_size(self) -> None:
+        self._full_size_unanswered = 0
+
+    def said_goodbye(self) -> None:
+        self._goodbye_left, self._has_left = _GOODBYE_PROBES, True
+
+    def started(self) -> None:
+        """Its daemon has. It may own connections already, so it gets a whole `reset_hold` anew."""
+        if self.state is State.DOWN:
+            self._goodbye_left, self._unanswered, self._has_answered = 0, 0, False

@@ -1,0 +1,90 @@
+"""The eBPF side of anycastd.core.kernel.Tables: the maps of announce.h, judge.h and tunnel.h."""
+
+import errno
+import struct
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import trio
+
+from anycastd.core.flows import FLOW_LENGTH, QUESTION_LENGTH
+from anycastd.core.kernel import BATCH
+from anycastd.datapath import libbpf
+from anycastd.datapath.interface import Listener
+
+_MAX_SLOTS = 256
+_OPEN = bytes(4)  # enum stage
+_QUESTIONS_AT = 4
+_FITS_AT = _QUESTIONS_AT + BATCH * QUESTION_LENGTH
+_ANSWERS = struct.Struct("=II")
+
+
+class BpfTables:
+    def __init__(self, file: libbpf.ObjectFile, peer_slots: Collection[int]) -> None:
+        # Where tunnelled segments arrive, which matters to a socket that is bound to a device.
+        self.tunnel_interfaces: Collection[int] = ()
+        self._peer_slots = peer_slots
+        self._judge = file.program("anycastd_judge")
+        self._docket = file.map("docket")
+        self._announced = file.map("announced")
+        self._learned = file.map("learned")
+        self._down = file.map(".data.down")
+        self._answers = file.map(".data.answers")
+        self._events = libbpf.Ring(file.map("events"))
+
+    async def serve_events(self, listener: Listener) -> None:
+        while True:
+            await trio.lowlevel.wait_readable(self._events.fd)
+            records = self._events.read(BATCH)
+            listener.on_connections(
+                high_water=[each[:FLOW_LENGTH] for each in records if each[FLOW_LENGTH:] == _OPEN],
+                closing=[each[:FLOW_LENGTH] for each in records if each[FLOW_LENGTH:] != _OPEN],
+            )
+
+    def judge(self, questions: Sequence[bytes]) -> bytes:
+        if not questions:
+            return b""
+        docket = (bytes(_QUESTIONS_AT) + b"".join(questions)).ljust(self._docket.value_size, b"\0")
+        interfaces = list(self.tunnel_interfaces) or [0]
+        while interfaces:
+            # Each run starts at the first question, and keeps the fits of the run before.
+            self._docket.put(0, bytes(_QUESTIONS_AT) + docket[_QUESTIONS_AT:])
+            try:
+                self._judge.run(len(questions), interfaces[-1])
+            except InterruptedError:
+                continue
+            except OSError as error:
+                if error.errno != errno.ENODEV or not interfaces[-1]:
+                    raise
+                interfaces[-1] = 0
+                continue
+            interfaces.pop()
+            docket = self._docket.get(0)
+        return docket[_FITS_AT : _FITS_AT + len(questions)]
+
+    def announce(self, flows: Sequence[bytes]) -> Sequence[bytes]:
+        refused = self._announced.put_all(flows, _OPEN)
+        return [flow for flow in flows if flow not in refused]
+
+    def withdraw(self, flows: Sequence[bytes]) -> None:
+        self._announced.delete_all(flows)
+
+    def announced(self) -> Iterator[Sequence[bytes]]:
+        return (flows for flows, _ in self._announced.batches(BATCH))
+
+    def learn(self, slot: int, flows: Sequence[bytes]) -> int:
+        return len(self._learned.put_all(flows, bytes([slot])))
+
+    def forget(self, flows: Sequence[bytes]) -> None:
+        self._learned.delete_all(flows)
+
+    def learned(self) -> Iterator[Sequence[tuple[bytes, int]]]:
+        return (list(zip(*batch, strict=True)) for batch in self._learned.batches(BATCH))
+
+    def set_down(self, slots: Collection[int]) -> None:
+        self._down.put(0, bytes(slot in slots for slot in range(_MAX_SLOTS)))
+
+    def probe_answers(self) -> Mapping[int, tuple[int, int]]:
+        table = self._answers.get(0)
+        return {
+            slot: _ANSWERS.unpack_from(table, slot * _ANSWERS.size) for slot in self._peer_slots
+        }

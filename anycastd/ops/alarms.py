@@ -1,0 +1,36 @@
+"""Logs that a table or a budget has reached its limit."""
+
+import logging
+from collections.abc import Callable, Mapping
+
+import trio
+
+log = logging.getLogger(__name__)
+
+_INTERVAL = 1.0  # seconds
+_QUIET = 60.0  # between two lines about one counter
+
+MEANINGS = {
+    "announcements_refused": "The table of announced connections is full, so peers must ask",
+    "learned_refused": "The table of learned connections is full, so this node must ask",
+    "events_lost": "Connections' events come too fast, and wait for the next sweep",
+    "dropped_over_limit": "More strays need asking than the kernel lets through",
+    "dropped_over_budget": "More strays need asking than the budget allows",
+    "dropped_kept_full": "Too many strays wait for an answer",
+    "dropped_queue_full": "Strays come faster than the daemon takes them",
+    "asks_unsent": "A peer has too many questions open, or has just gone",
+    "sync_backlog_overruns": "A peer has fallen behind the backlog, and gets a snapshot",
+    "sync_strangers": "Something that is no peer, or has another key, calls the sync port",
+}
+
+
+async def watch(counters: Callable[[], Mapping[str, int]]) -> None:
+    logged = dict(counters())
+    quiet_until: dict[str, float] = {}
+    while True:
+        await trio.sleep(_INTERVAL)
+        now, values = trio.current_time(), counters()
+        for name, meaning in MEANINGS.items():
+            if values[name] > logged[name] and now >= quiet_until.get(name, now):
+                log.warning("%s (%s rose by %d).", meaning, name, values[name] - logged[name])
+                logged[name], quiet_until[name] = values[name], now + _QUIET

@@ -1,0 +1,187 @@
+"""Runs the coordinator under trio, between a datapath and the sync streams."""
+
+import contextlib
+import logging
+import secrets
+import socket
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from ipaddress import ip_address
+from typing import Any
+
+import trio
+
+from anycastd.core.coordinator import Coordinator
+from anycastd.core.flows import Stray
+from anycastd.core.peers import State
+from anycastd.datapath import network
+from anycastd.datapath.interface import Datapath, Role
+from anycastd.errors import Refusal
+from peer_sync import events
+from peer_sync.streams import Member
+from peer_sync.tls import make_contexts
+from peer_sync.transport import Mesh, Signal
+
+log = logging.getLogger(__name__)
+
+_IP_BIND_ADDRESS_NO_PORT = 24
+_ACCEPT_RETRY = 0.1  # seconds
+
+
+@contextlib.contextmanager
+def listening(role: Role) -> Iterator[socket.socket]:
+    address, port = role.node.local_address, role.config.sync_port
+    with _stream_socket(role) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind((str(address), port))
+            listener.listen(socket.SOMAXCONN)
+        except OSError as error:
+            raise Refusal(
+                f"Cannot listen for peers on port {port} of {address} ({error.strerror}): "
+                "free that port, or set another sync_port on every node."
+            ) from None
+        yield listener
+
+
+def _stream_socket(role: Role) -> socket.socket:
+    made = socket.socket(network.socket_family(role.node.local_address))
+    network.allow_any_address(made)
+    return made
+
+
+class Peering:
+    def __init__(self, role: Role, datapath: Datapath) -> None:
+        config = role.config
+        roster = {node.name: node.slot for node in config.nodes}
+        member = Member(role.node.name, config.slots, roster, secrets.randbits(63))
+        self._role = role
+        self._datapath = datapath
+        self._coordinator = Coordinator(
+            member,
+            datapath.tables,
+            datapath.wire,
+            reset_hold=config.reset_hold,
+            salt=secrets.randbits(64),
+        )
+        self._mesh = self._coordinator.links = Mesh(
+            member,
+            make_contexts(config.secrets[0], config.secrets[1:]),
+            self._connect,
+            self._on_sync,
+            self._answer,
+        )
+        self._wake = Signal()
+        self._wakes_at = float("-inf")
+        self._sync_problems: dict[str, str] = {}
+
+    async def serve(self, listener: socket.socket) -> None:
+        async with trio.open_nursery() as nursery:
+            # Strays are served meanwhile. Every peer is still `lost`, so nothing is reset.
+            nursery.start_soon(self._datapath.serve, self)
+            for _ in self._coordinator.recover():
+                await trio.lowlevel.checkpoint()
+            nursery.start_soon(self._accept, trio.socket.from_stdlib_socket(listener))
+            nursery.start_soon(self._mesh.dial_all)
+            while True:
+                self._coordinator.advance(trio.current_time())
+                self._wakes_at = self._coordinator.deadline
+                with trio.move_on_at(self._wakes_at):
+                    await self._wake.wait()
+
+    async def say_goodbye(self) -> None:
+        await self._mesh.say_goodbye()
+
+    def on_stray(self, stray: Stray) -> None:
+        self._coordinator.on_stray(trio.current_time(), stray)
+        self._reschedule()
+
+    def on_connections(self, high_water: Sequence[bytes], closing: Sequence[bytes]) -> None:
+        self._coordinator.announcer.passed_high_water(high_water)
+        self._coordinator.announcer.closing(closing)
+        self._reschedule()
+
+    def counters(self) -> Counter[str]:
+        member = self._coordinator.member
+        return self._coordinator.counters + Counter(
+            learned_refused=sum(mirror.refused for mirror in member.mirrors.values()),
+            sync_backlog_overruns=member.journal.overruns,
+            sync_strangers=self._mesh.counters["strangers_refused"],
+        )
+
+    def report(self) -> dict[str, Any]:
+        coordinator = self._coordinator
+        return {
+            "synced": all(state is State.SYNCED for state in coordinator.states.values()),
+            "peers": [
+                {
+                    "name": peer.name,
+                    "slot": slot,
+                    "address": str(peer.address),
+                    "state": str(coordinator.states[peer.name]),
+                    "problem": self._problem(peer.name),
+                }
+                for slot, peer in self._role.peers.items()
+            ],
+            "announced": len(coordinator.member.journal),
+            "learned": len(coordinator.directory),
+        }
+
+    def _problem(self, name: str) -> str | None:
+        peer, state = self._coordinator.peers[name], self._coordinator.states[name]
+        if peer.has_left:
+            return "it said goodbye"
+        problems = [f"sync: {self._sync_problems[name]}"] if name in self._sync_problems else []
+        if state in (State.LOST, State.DOWN):
+            problems.insert(0, "probes through the tunnel get no answer")
+        elif peer.drops_full_size:
+            problems.insert(0, "probes of tunnel_mtu bytes get no answer")
+        elif state is State.DEGRADED and not problems:
+            problems.append("sync: its announcements have not all come")
+        return "; ".join(problems) or None
+
+    def _reschedule(self) -> None:
+        if self._coordinator.deadline < self._wakes_at:
+            self._wake.set()
+
+    def _answer(self, questions: Sequence[bytes]) -> list[bool]:
+        verdicts = self._coordinator.announcer.answer(questions)
+        self._reschedule()
+        return verdicts
+
+    def _on_sync(self, event: events.Event) -> None:
+        if isinstance(event, events.Connected):
+            self._sync_problems.pop(event.peer, None)
+        elif isinstance(event, events.Disconnected):
+            if self._sync_problems.get(event.peer) != event.reason:
+                log.info("No sync with %s: %s.", event.peer, event.reason)
+            self._sync_problems[event.peer] = event.reason
+        self._coordinator.on_sync(trio.current_time(), event)
+        self._reschedule()
+
+    async def _connect(self, name: str) -> trio.SocketStream:
+        role = self._role
+        stream = trio.socket.from_stdlib_socket(_stream_socket(role))
+        try:
+            stream.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
+            await stream.bind((str(role.node.local_address), 0))
+            await stream.connect((str(role.config.node(name).address), role.config.sync_port))
+        except BaseException:
+            stream.close()
+            raise
+        return trio.SocketStream(stream)
+
+    async def _accept(self, listener: trio.socket.SocketType) -> None:
+        known = {peer.address for peer in self._role.peers.values()}
+        async with trio.open_nursery() as nursery:
+            while True:
+                try:
+                    accepted, (address, *_) = await listener.accept()
+                except OSError:  # the caller has gone already, or we are short of descriptors
+                    await trio.sleep(_ACCEPT_RETRY)
+                    continue
+                if ip_address(address) in known:
+                    nursery.start_soon(self._mesh.accept, trio.SocketStream(accepted))
+                else:
+                    self._mesh.counters["strangers_refused"] += 1
+                    accepted.close()

@@ -1,0 +1,89 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * The high-water and close hooks, and what peers have announced.
+ *
+ * Both hooks watch segments, not sockets. A tracepoint would also see a socket that times out, but
+ * would run for every socket of every namespace; the daemon's sweep finds those instead.
+ */
+#pragma once
+
+#include "cluster.h"
+#include "counters.h"
+
+#define MAX_ANNOUNCED (1 << 20)
+#define MAX_LEARNED (1 << 21)
+#define EVENT_BYTES (1 << 20)
+
+enum stage { STAGE_OPEN, STAGE_CLOSING };
+
+/* The daemon adds what peers ask about, and it alone deletes. */
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, MAX_ANNOUNCED);
+	__type(key, struct flow);
+	__type(value, __u32); /* enum stage */
+} announced SEC(".maps");
+
+/* To the slot of the peer that announced it last. */
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(map_flags, BPF_F_NO_PREALLOC);
+	__uint(max_entries, MAX_LEARNED);
+	__type(key, struct flow);
+	__type(value, __u8);
+} learned SEC(".maps");
+
+struct event {
+	struct flow flow;
+	__u32 stage;
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, EVENT_BYTES);
+} events SEC(".maps");
+
+static __always_inline void report(const struct flow *flow, enum stage stage)
+{
+	struct event event = { *flow, stage };
+
+	count(stage == STAGE_OPEN ? HIGH_WATER_EVENTS : CLOSE_EVENTS);
+	if (bpf_ringbuf_output(&events, &event, sizeof(event), 0))
+		count(EVENTS_LOST);
+}
+
+/*
+ * By bytes, not by where the sequence number lies: that would count every unhomed connection as past
+ * the mark, and a long one as below it after each wrap. What the server has queued counts as sent.
+ */
+static __always_inline bool is_past_high_water(struct tcp_sock *tcp)
+{
+	__u64 acked = tcp->bytes_acked;
+	__u32 unacked_from = tcp->snd_una;
+	__u32 isn = unacked_from - acked - 1;
+	__s32 queued = tcp->write_seq - unacked_from;
+
+	return queued >= 0 &&
+	       (isn & start_window_mask()) + acked + queued >= 3ULL << (settings.range_bits - 2);
+}
+
+static __noinline void note_high_water(const struct flow *flow)
+{
+	__u32 stage = STAGE_OPEN;
+
+	if (bpf_map_lookup_elem(&announced, flow))
+		return;
+	if (!bpf_map_update_elem(&announced, flow, &stage, BPF_NOEXIST))
+		report(flow, STAGE_OPEN);
+	else if (!bpf_map_lookup_elem(&announced, flow))
+		count(ANNOUNCEMENTS_REFUSED);
+}
+
+static __noinline void note_closing(const struct flow *flow)
+{
+	__u32 *stage = bpf_map_lookup_elem(&announced, flow);
+
+	if (stage && __sync_lock_test_and_set(stage, STAGE_CLOSING) == STAGE_OPEN)
+		report(flow, STAGE_CLOSING);
+}

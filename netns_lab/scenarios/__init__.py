@@ -1,0 +1,44 @@
+"""The scenarios. Each sets faults, and yields the outcome of each kind of traffic.
+
+The same story must fail in a control and hold with the product.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from netns_lab.scenarios import dead, junk, lasting, paths
+from netns_lab.stage import Stage
+from netns_lab.traffic import Tally
+
+
+@dataclass(frozen=True)
+class Scenario:
+    play: Callable[[Stage], Iterator[Tally]]
+    slots: int | None = None
+    # Stock Linux resets dead connections too. There the control is the hooks, with nobody to ask.
+    control_has_hooks: bool = False
+
+    @property
+    def summary(self) -> str:
+        return str(self.play.__doc__)
+
+
+# With 256 slots a connection passes the high-water mark by 12 MiB, and leaves its range by 16.
+SCENARIOS = {
+    scenario.play.__name__.replace("_", "-"): scenario
+    for scenario in (
+        Scenario(paths.split_path),
+        Scenario(paths.route_change),
+        Scenario(paths.syn_only),
+        Scenario(paths.short_connections),
+        Scenario(paths.server_first),
+        Scenario(lasting.long_download),
+        Scenario(lasting.restart, slots=256),
+        Scenario(lasting.late_join, slots=256),
+        Scenario(lasting.partition, slots=256),
+        Scenario(dead.stale_client, slots=256, control_has_hooks=True),
+        Scenario(dead.dead_owner, slots=256, control_has_hooks=True),
+        Scenario(dead.port_reuse, slots=256),
+        Scenario(junk.junk_flood),
+    )
+}

@@ -1,0 +1,144 @@
+"""Connections that have died, and what they leave behind."""
+
+import contextlib
+import itertools
+import socket
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from netns_lab import paced, servers
+from netns_lab.host import Host, wait_until
+from netns_lab.product import RESET_HOLD
+from netns_lab.scenarios.lasting import PAST_RANGE
+from netns_lab.stage import Stage
+from netns_lab.topology import FAMILIES, VIP, Lab
+from netns_lab.traffic import MIB, PATIENCE, Tally
+
+_TCP_REPAIR = 19
+_AF = {4: socket.AF_INET, 6: socket.AF_INET6}
+_EACH = 10  # short connections of each family, beside one that is announced
+# Linux retransmits after about 0.2, 0.4, 0.8, 1.6, 3.3, 6.6 and 13 s.
+_HOLD_AND_A_RETRANSMISSION = 8.0
+
+Pair = tuple[socket.socket, socket.socket]  # the client's end and the server's
+
+
+def stale_client(stage: Stage) -> Iterator[Tally]:
+    """Clients of connections that their owner has forgotten are reset within a second."""
+    lab = stage.lab
+    owner, other = lab.nodes[:2]
+    for node in (owner, other):
+        with _connections(lab, owner) as pairs:
+            stage.await_tables(**{owner.name: 2})
+            for _, server in pairs:
+                _forget(server)
+            lab.pin(node)
+            yield _await_resets(f"routed to {node.name}", pairs, within=1)
+        stage.await_tables()
+
+
+def dead_owner(stage: Stage) -> Iterator[Tally]:
+    """Clients of a node that dies are reset within reset_hold and a retransmission."""
+    lab = stage.lab
+    owner, *others = lab.nodes
+    with _connections(lab, owner) as pairs:
+        stage.await_tables(**{owner.name: 2})
+        lab.spray(others)
+        lab.cut(owner)
+        yield _await_resets("clients", pairs, within=_HOLD_AND_A_RETRANSMISSION, after=RESET_HOLD)
+        stage.await_status(
+            others, "the owner's entries to go", lambda status: not status["learned"]
+        )
+
+
+def port_reuse(stage: Stage) -> Iterator[Tally]:
+    """New connections on the ports of old ones that another node still has, and has announced."""
+    lab = stage.lab
+    old_owner, new_owner = lab.nodes[:2]
+    lingering = 0
+    for first_port, leftover in ((20000, "ESTABLISHED"), (20100, "TIME_WAIT")):
+        kinds = itertools.product((paced.Download, paced.Upload), FAMILIES)
+        plans = list(enumerate(kinds, first_port))
+        lab.pin(old_owner)
+        for port, (_, family) in plans:
+            _leave_behind(lab, family, port, server_closes=leftover == "TIME_WAIT")
+        lingering += len(plans)
+        stage.await_tables(**{old_owner.name: lingering})
+        lab.pin_syns(new_owner)
+        transfers = [
+            kind(lab, family, 2 * PAST_RANGE, "--local-port", str(port))
+            for port, (kind, family) in plans
+        ]
+        yield paced.finish(f"beside {leftover}", transfers)
+
+
+@contextlib.contextmanager
+def _connections(lab: Lab, owner: Host) -> Iterator[list[Pair]]:
+    lab.pin(owner)
+    pairs = []
+    with contextlib.ExitStack() as stack:
+        for family in FAMILIES:
+            address = (VIP[family], servers.GREETER_PORT)
+            with owner.entered():
+                listener = stack.enter_context(socket.create_server(address, family=_AF[family]))
+            listener.settimeout(PATIENCE)
+            for size in (PAST_RANGE, *[100] * _EACH):
+                with lab.client.entered():
+                    client = stack.enter_context(socket.create_connection(address, PATIENCE))
+                pairs.append((client, stack.enter_context(listener.accept()[0])))
+                _converse(*pairs[-1], size)
+        yield pairs
+
+
+def _converse(client: socket.socket, server: socket.socket, size: int) -> None:
+    """The server sends so much. Afterwards neither has anything to say by itself."""
+    with ThreadPoolExecutor(1) as pool, client.makefile("rb") as arriving:
+        pool.submit(server.sendall, bytes(size))
+        arriving.read(size)
+    client.sendall(b"!")
+    server.recv(1)
+    server.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+
+
+def _forget(connection: socket.socket) -> None:
+    """Closes without a word to the other end."""
+    connection.setsockopt(socket.IPPROTO_TCP, _TCP_REPAIR, 1)
+    connection.close()
+
+
+def _await_resets(what: str, pairs: Sequence[Pair], within: float, after: float = 0) -> Tally:
+    def provoke(client: socket.socket) -> str | None:
+        client.settimeout(within)
+        began = time.monotonic()
+        try:
+            client.sendall(b"anyone?")
+            client.recv(1)
+        except ConnectionResetError:
+            return f"reset before {after:g} s" if time.monotonic() - began < after else None
+        except TimeoutError:
+            return f"no reset within {within:g} s"
+        return "the connection was alive"
+
+    with ThreadPoolExecutor(len(pairs)) as pool:
+        failures = Counter(filter(None, pool.map(provoke, [client for client, _ in pairs])))
+    return Tally(what, len(pairs), failures, wants_resets=True)
+
+
+def _leave_behind(lab: Lab, family: int, port: int, *, server_closes: bool) -> None:
+    """Downloads past the range from this port, and frees it while the server's socket lingers."""
+    path, content = servers.publish(lab, PAST_RANGE)
+    request = f"GET {path} HTTP/1.{int(not server_closes)}\r\nHost: lab\r\n\r\n"
+    with lab.client.entered():
+        client = socket.create_connection((VIP[family], servers.HTTP_PORT), PATIENCE, ("", port))
+    with client:
+        client.sendall(request.encode())
+        with client.makefile("rb") as answer:
+            while answer.readline().strip():
+                pass
+            answer.read(len(content) + server_closes * MIB)
+        if not server_closes:
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+            _forget(client)
+    wait_until(lambda: not lab.client.run("ss", "-Htan", f"sport = :{port}"), "the port to be free")

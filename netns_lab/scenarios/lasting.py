@@ -1,0 +1,125 @@
+"""Connections that outlast their home range, a daemon, or the way between the nodes."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from netns_lab import paced, traffic
+from netns_lab.host import Host
+from netns_lab.paced import Download, Paced, Upload
+from netns_lab.product import RESET_HOLD
+from netns_lab.stage import Stage
+from netns_lab.topology import FAMILIES, Lab
+from netns_lab.traffic import MIB, Tally
+
+PAST_RANGE = 20 * MIB  # at 256 slots
+
+_WRAPS = (4096 + 256) * MIB
+_SIZE = 64 * MIB
+_OUTRUN_PATIENCE = 60  # seconds
+
+
+def long_download(stage: Stage) -> Iterator[Tally]:
+    """Sprayed downloads of over 4 GiB, and others that outrun their announcements."""
+    lab, owner = stage.lab, stage.lab.nodes[0]
+    lab.spray()
+    for family in FAMILIES:
+        yield traffic.short_connections(lab, family, count=5000)
+    stage.require(not stage.counters()["announcements"], "a short connection was announced")
+
+    for family in FAMILIES:
+        yield paced.finish(f"IPv{family} 4.25 GiB", [Download(lab, family, _WRAPS)])
+    stage.await_tables()
+    announced = stage.counters()["announcements"]
+    stage.require(announced == 2, f"two long connections made {announced} announcements")
+
+    stage.change_slots(256)
+    lab.pin_syns(owner)
+    with lab.holding_announcements(owner):
+        downloads = [Download(lab, family, _SIZE) for family in FAMILIES]
+        went_on = paced.bring(downloads, 2 * PAST_RANGE, _OUTRUN_PATIENCE)
+        stage.require(went_on, "downloads stalled without their announcements")
+        stage.await_status(lab.nodes[1:], "the delay to show", lambda status: not status["learned"])
+    stage.await_tables(**{owner.name: 2})
+    yield paced.finish("outrunning", downloads)
+    stage.await_tables()
+
+
+def restart(stage: Stage) -> Iterator[Tally]:
+    """kill -9 of one daemon and of all, for a second and a minute, in mid-transfer."""
+    lab = stage.lab
+    first, second = lab.nodes[:2]
+    # Both own transfers, so the first is the owner of some and a forwarder of the others.
+    for seconds in (1, 60):
+        for who, victims in (("one", [first]), ("all", lab.nodes)):
+            announced, young, uploads = [], [], []
+            for owner in (first, second):
+                announced += _begin(lab, owner, Download, PAST_RANGE)
+                young += _begin(lab, owner, Download, MIB)
+                uploads += _begin(lab, owner, Upload, 4 * MIB)
+            stage.await_status(lab.nodes, "the announcements", lambda status: status["learned"])
+            lab.spray()
+            with stage.killed(victims):
+                _trickle([*announced, *young, *uploads], seconds if stage.datapath else 0)
+            yield paced.finish(f"{who} for {seconds} s", [*announced, *young, *uploads])
+            stage.await_tables()
+
+
+def late_join(stage: Stage) -> Iterator[Tally]:
+    """A node starts after the announcements were made, and takes all the traffic."""
+    lab = stage.lab
+    owner, late = lab.nodes[0], lab.nodes[-1]
+    stage.tear_down(late)
+    transfers = _begin(lab, owner, Download, PAST_RANGE) + _begin(lab, owner, Upload, 4 * MIB)
+    stage.await_status([owner], "the announcements", lambda status: status["announced"] == 2)
+    stage.start([late])
+    stage.await_tables(**{owner.name: 2})
+    lab.pin(late)
+    yield paced.finish("transfers", transfers)
+    stage.require(not stage.counters(late)["asks"], "the new node had to ask")
+    stage.await_tables()
+
+
+def partition(stage: Stage) -> Iterator[Tally]:
+    """A node cannot reach its peers: for less than reset_hold, then for longer."""
+    lab = stage.lab
+    owner, *others = lab.nodes
+    ending = _begin(lab, owner, Download, PAST_RANGE)
+    stage.await_tables(**{owner.name: 2})
+    young = _begin(lab, owner, Download, MIB) + _begin(lab, owner, Upload, 4 * MIB)
+
+    # Downloads leave their range meanwhile, so nodes hold segments for which they know no owner.
+    lab.spray()
+    with lab.partitioned(owner, lasting=RESET_HOLD - 0.5):
+        for transfer in (*ending, *young):
+            transfer.allow(transfer.size)
+    yield paced.finish("short partition", [*ending, *young])
+    stage.await_tables()
+
+    transfers = _begin(lab, owner, Download, PAST_RANGE) + _begin(lab, owner, Upload, 4 * MIB)
+    stage.await_tables(**{owner.name: 2})
+    with lab.partitioned(owner):
+        stage.await_status(
+            others, "the owner's entries to go", lambda status: not status["learned"]
+        )
+    stage.await_tables(**{owner.name: 2})
+    lab.pin(others[0])
+    yield paced.finish("long partition", transfers)
+    stage.await_tables()
+
+
+def _begin(lab: Lab, owner: Host, kind: type[Download | Upload], position: int) -> list[Paced]:
+    """A transfer of each family on this node, brought so far."""
+    lab.pin(owner)
+    size = _SIZE if kind is Download else 24 * MIB
+    transfers: list[Paced] = [kind(lab, family, size) for family in FAMILIES]
+    paced.bring(transfers, position)
+    return transfers
+
+
+def _trickle(transfers: Sequence[Paced], seconds: float) -> None:
+    """Lets each move on by 16 MiB in this time, as far as the network carries it."""
+    starts = [transfer.position for transfer in transfers]
+    for step in range(1, 17):
+        for transfer, start in zip(transfers, starts, strict=True):
+            transfer.allow(start + step * MIB)
+        time.sleep(seconds / 16)

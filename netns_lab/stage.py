@@ -1,0 +1,77 @@
+"""What a scenario plays on: a lab, and the product on it or, in a control, not."""
+
+import contextlib
+import signal
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from netns_lab.host import Host, LabError, wait_until
+from netns_lab.product import Cluster
+from netns_lab.topology import Lab
+
+_TABLES_PATIENCE = 30  # seconds
+
+
+class Broken(Exception):
+    """The product has not done what the scenario says."""
+
+
+class Stage:
+    """Without daemons, whatever concerns them does nothing, so a control plays the same story."""
+
+    def __init__(self, lab: Lab, cluster: Cluster, datapath: str | None) -> None:
+        self.lab = lab
+        self.cluster = cluster
+        self.datapath = datapath  # None: no daemons
+
+    @contextlib.contextmanager
+    def killed(self, nodes: Sequence[Host]) -> Iterator[None]:
+        """These daemons get SIGKILL, and start again after the block."""
+        for node in nodes if self.datapath else ():
+            self.cluster.stop(node, signal.SIGKILL)
+        yield
+        self.start(nodes)
+
+    def start(self, nodes: Sequence[Host]) -> None:
+        if self.datapath:
+            self.cluster.start(self.datapath, nodes)
+            self.cluster.await_sync()
+
+    def tear_down(self, node: Host) -> None:
+        if self.datapath:
+            self.cluster.teardown(node)
+
+    def change_slots(self, slots: int) -> None:
+        with self.killed(self.lab.nodes):
+            self.cluster.write_file(slots=slots)
+
+    def counters(self, *nodes: Host) -> Counter[str]:
+        return self.cluster.counters(*nodes) if self.datapath else Counter()
+
+    def require(self, condition: object, complaint: str) -> None:
+        if self.datapath and not condition:
+            raise Broken(complaint)
+
+    def await_status(
+        self, nodes: Sequence[Host], what: str, holds: Callable[[dict[str, Any]], object]
+    ) -> None:
+        def has_come() -> bool:
+            return all(holds(self.cluster.status(node)) for node in nodes)
+
+        try:
+            if self.datapath:
+                wait_until(has_come, what, _TABLES_PATIENCE)
+        except LabError as error:
+            raise Broken(str(error)) from None
+
+    def await_tables(self, **announced: int) -> None:
+        """Until each node has announced so many, or else none, and all have learned the others'."""
+
+        def is_settled(status: dict[str, Any]) -> bool:
+            own = announced.get(status["node"], 0)
+            return (status["announced"], status["learned"]) == (own, sum(announced.values()) - own)
+
+        self.await_status(
+            self.lab.nodes, f"the tables to hold {announced or 'nothing'}", is_settled
+        )

@@ -1,0 +1,47 @@
+"""A table of keys in parts, so that no step over it takes long.
+
+One set of a million keys stalls its owner whenever it grows, is copied or is freed. The parts are
+dicts, because the garbage collector skips a dict that holds only bytes and numbers.
+"""
+
+from collections import defaultdict
+from zlib import crc32
+
+_PARTS = 256
+
+
+class Shards:
+    """From keys to small numbers."""
+
+    def __init__(self) -> None:
+        self._parts: defaultdict[int, dict[bytes, int]] = defaultdict(dict)
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._parts[crc32(key) % _PARTS]
+
+    def put(self, key: bytes, value: int = 0) -> None:
+        part = self._parts[crc32(key) % _PARTS]
+        self._length += key not in part
+        part[key] = value
+
+    def discard(self, key: bytes) -> bool:
+        """Returns whether it was there."""
+        index = crc32(key) % _PARTS
+        if self._parts[index].pop(key, None) is None:
+            return False
+        self._length -= 1
+        if not self._parts[index]:
+            self._parts[index] = {}  # a dict never shrinks
+        return True
+
+    def indexes(self) -> list[int]:
+        """Of the parts that hold something now."""
+        return [index for index, part in self._parts.items() if part]
+
+    def part(self, index: int) -> dict[bytes, int]:
+        """Only to read, and only until the next change."""
+        return self._parts[index]

@@ -1,0 +1,491 @@
+"""A cluster on a virtual clock.
+
+Real: the decision, the coordinator with all below it, and both ends of every sync stream.
+Modelled: the kernels, the network, the clients, and the transport's timeouts and back-off.
+"""
+
+import heapq
+import itertools
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+from ipaddress import ip_address, ip_network
+
+from anycastd.core.coordinator import Coordinator
+from anycastd.core.decision import Action, View, decide
+from anycastd.core.flows import FLOW_LENGTH, Stray, flow_of
+from anycastd.core.kernel import Fit
+from anycastd.core.ranges import SPACE, RangePlan, Span
+from anycastd.core.segment import ACK, Segment, parse_segment
+from anycastd.core.services import Service, ServiceTable
+from peer_sync import transport
+from peer_sync.events import Disconnected
+from peer_sync.frames import ProtocolError
+from peer_sync.journal import Journal
+from peer_sync.streams import Dialer, Listener, Member
+
+VIP, CLIENT = ip_address("198.51.100.25"), ip_address("192.0.2.2")
+SERVICES = ServiceTable([Service(ip_network(VIP), (range(80, 81),))])
+STORM, CALM = 12, 18  # seconds of faults, and then of none
+
+
+class Violation(AssertionError):
+    pass
+
+
+@dataclass(eq=False)
+class Connection:
+    owner: "Node"
+    port: int
+    isn: int
+    sent: int = 0
+    has_client: bool = True
+    acks: set = field(default_factory=set)
+    delivered: int = 0
+
+    def segment(self):
+        self.acks.add(ack := (self.isn + 1 + self.sent) % SPACE)
+        return Segment(CLIENT.packed, VIP.packed, self.port, 80, 0, ack, ACK, 0, False)
+
+    @property
+    def flow(self):
+        return flow_of(Segment(CLIENT.packed, VIP.packed, self.port, 80, 0, 0, ACK, 0, False))
+
+    @property
+    def has_server(self):
+        return self.owner.sockets.get(self.flow) is self
+
+
+class Node:
+    """A kernel, which is the coordinator's Tables and Wire, and the daemon of the moment."""
+
+    def __init__(self, world, slot):
+        self.world, self.slot, self.name = world, slot, f"n{slot}"
+        self.daemon = None
+        self.boot()
+
+    def boot(self):
+        self.sockets, self.own, self.hints = {}, set(), {}
+
+    def start(self):
+        if not self.daemon:
+            self.reachable = {node.slot for node in self.world.nodes} - {self.slot}
+            self.answers = dict.fromkeys(sorted(self.reachable), (0, 0))
+            self.daemon = Daemon(self)
+
+    def kill(self):
+        daemon, self.daemon = self.daemon, None
+        for stream in list(self.world.streams):
+            if daemon in (stream.caller, stream.callee):
+                stream.end_soon()
+
+    def receive(self, packet, hops=0, offered=False):
+        world = self.world
+        segment, connection = world.packets[packet]
+        flow = flow_of(segment)
+        socket = self.sockets.get(flow)
+        view = View(world.plan, SERVICES, self.reachable)
+        _, action, slot = decide(
+            segment,
+            view,
+            local=Span(segment.ack, segment.ack) if socket and segment.ack in socket.acks else None,
+            tunnelled=hops > 0,
+            offered=offered,
+            announced_by=self.hints.get(flow),
+        )
+        if action is Action.DELIVER:
+            connection.delivered += 1
+            if socket.sent > world.plan.bytes_before_high_water and flow not in self.own:
+                self.own.add(flow)
+                self.report(lambda announcer: announcer.passed_high_water([flow]))
+        elif action is Action.FORWARD:
+            world.send(self, slot, lambda peer: peer.receive(packet, hops + 1))
+        elif action is Action.ASK and self.daemon:
+            self.daemon.call(lambda it: it.on_stray(world.now, Stray.of(packet, segment)))
+
+    def close(self, connection):
+        if connection.has_server:
+            del self.sockets[connection.flow]
+            if connection.flow in self.own:
+                self.report(lambda announcer: announcer.closing([connection.flow]))
+
+    def report(self, event):
+        if self.daemon and self.world.rng.random() < 0.8:
+            self.daemon.call(lambda it: event(it.announcer))
+        else:
+            self.world.seen["lost events"] += 1
+
+    def judge(self, questions):
+        def fit(question):
+            socket = self.sockets.get(question[:FLOW_LENGTH])
+            ack, flags = int.from_bytes(question[44:48]), question[52]
+            return Fit.SOCKET if socket and (not flags & ACK or ack in socket.acks) else Fit.NOTHING
+
+        return bytes(map(fit, questions))
+
+    def announce(self, flows):
+        self.own.update(flows)
+        return flows
+
+    def withdraw(self, flows):
+        self.own.difference_update(flows)
+
+    def announced(self):
+        yield sorted(self.own)
+
+    def learn(self, slot, flows):
+        self.hints.update(dict.fromkeys(flows, slot))
+        return 0
+
+    def forget(self, flows):
+        for flow in flows:
+            self.hints.pop(flow, None)
+
+    def learned(self):
+        yield list(self.hints.items())
+
+    def set_down(self, slots):
+        self.reachable = set(self.answers) - set(slots)
+        self.world.seen["peers down"] += bool(slots)
+
+    def probe_answers(self):
+        return self.answers
+
+    def probe(self, slot, *, full_size):
+        def note_answer(_):
+            self.answers[slot] = (self.answers[slot][0] + 1, self.answers[slot][1] + 1)
+
+        if not full_size:
+            self.world.send(self, slot, lambda peer: self.world.send(peer, self.slot, note_answer))
+
+    def offer(self, slot, packet):
+        self.world.seen["offers"] += 1
+        self.world.send(self, slot, lambda peer: peer.receive(packet, 1, offered=True))
+
+    def send_reset(self, packet):
+        reset = parse_segment(packet)
+        for connection in self.world.connections:
+            if connection.port == reset.destination_port and reset.seq in connection.acks:
+                self.world.reset(connection, by=self)
+
+
+class Daemon:
+    """The coordinator's Links, and the loop that drives it."""
+
+    def __init__(self, node):
+        self.node, self.world = node, (world := node.world)
+        roster = {each.name: each.slot for each in world.nodes}
+        journal = Journal(max_backlog=world.backlog)
+        self.member = Member(node.name, world.plan.slots, roster, next(world.serial), journal)
+        self.it = Coordinator(self.member, node, node, reset_hold=world.hold, salt=1)
+        self.it.links = self
+        self.dialled, self.backoff, self.next_try = {}, {}, {}
+        self.wakes_at = float("inf")
+        list(self.it.recover())
+        self.call(lambda _: None)
+        for peer in self.member.mirrors:
+            self.hurry(peer)
+
+    @property
+    def is_alive(self):
+        return self.node.daemon is self
+
+    def call(self, action):
+        action(self.it)
+        if (due := max(self.it.deadline, self.world.now)) < self.wakes_at:
+            self.wakes_at = due
+            self.world.at(due, self.wake, due)
+
+    def wake(self, due):
+        if self.is_alive and due == self.wakes_at:
+            self.wakes_at = float("inf")
+            self.call(lambda it: it.advance(self.world.now))
+
+    def tell(self, event):
+        self.call(lambda it: it.on_sync(self.world.now, event))
+
+    def ask(self, peer, id_, questions):
+        stream = self.dialled.get(peer)
+        is_asked = bool(stream) and stream.dialer.ask(id_, questions)
+        self.flush()
+        return is_asked
+
+    def flush(self):
+        for stream in self.dialled.values():
+            stream.pump()
+
+    def hurry(self, peer):
+        self.redial(peer, transport.FIRST_BACKOFF)
+
+    def redial(self, peer, delay):
+        self.next_try[peer] = due = self.world.now + delay
+        self.world.at(due, self.dial, peer, due)
+
+    def dial(self, peer, due):
+        if self.is_alive and peer not in self.dialled and self.next_try[peer] == due:
+            other = self.world.by_name[peer]
+            is_open = self.world.now >= self.world.no_sync_until
+            if other.daemon and is_open and self.world.is_up(self.node, other):
+                self.backoff[peer] = transport.FIRST_BACKOFF
+                self.dialled[peer] = Stream(self, other.daemon)
+                self.flush()
+                other.daemon.hurry(self.node.name)
+            else:
+                self.hung_up(peer)
+
+    def hung_up(self, peer):
+        self.dialled.pop(peer, None)
+        self.tell(Disconnected(peer, "simulated"))
+        self.backoff[peer] = min(2 * self.backoff.get(peer, 0.05), transport.MAX_BACKOFF)
+        self.redial(peer, self.backoff[peer])
+
+
+class Stream:
+    """In order, late, held up by a cut, and ended by one that outlasts the transport's patience."""
+
+    def __init__(self, caller, callee):
+        self.caller, self.callee, self.world = caller, callee, caller.world
+        self.dialer = Dialer(caller.member, callee.node.name)
+        self.listener = Listener(callee.member, callee.it.announcer.answer)
+        self.arrives = {self.dialer: 0, self.listener: 0}
+        self.is_open = True
+        self.world.streams.append(self)
+
+    def pump(self):
+        world = self.world
+        for source, sink in ((self.dialer, self.listener), (self.listener, self.dialer)):
+            if self.is_open and (data := b"".join(iter(source.next_frame, None))):
+                due = world.now + world.delay(self.caller.node, self.callee.node)
+                if world.now < STORM and world.rng.random() < 0.05:
+                    due += world.rng.uniform(0, 2)
+                due = world.next_up(self.caller.node, self.callee.node, due)
+                self.arrives[sink] = due = max(due, self.arrives[sink])
+                world.at(due, self.deliver, sink, data)
+
+    def deliver(self, sink, data):
+        daemon = self.caller if sink is self.dialer else self.callee
+        if self.is_open and daemon.is_alive:
+            try:
+                for event in sink.receive(data):
+                    daemon.tell(event)
+            except ProtocolError as error:
+                if "its keys were dropped" not in str(error):
+                    raise
+                self.end()
+            daemon.call(lambda _: self.pump())
+
+    def beat(self):
+        self.dialer.beat()
+        self.pump()
+
+    def end_soon(self):
+        self.world.at(
+            self.world.now + self.world.delay(self.caller.node, self.callee.node), self.end
+        )
+
+    def end(self):
+        if self.is_open:
+            self.is_open = False
+            self.world.streams.remove(self)
+            self.listener.close()
+            if self.caller.is_alive:
+                self.caller.hung_up(self.callee.node.name)
+
+
+class World:
+    def __init__(self, seed):
+        self.seed, self.rng = seed, (rng := random.Random(seed))
+        self.now, self.agenda, self.serial = 0.0, [], itertools.count()
+        self.plan = RangePlan(rng.choice([4, 16, 256]))
+        self.hold = rng.choice([1, 2, 5])
+        self.backlog = rng.choice([1, 1000])
+        self.nodes = [Node(self, slot) for slot in range(rng.choice([2, 3, 3, 4]))]
+        self.by_name = {node.name: node for node in self.nodes}
+        pairs = list(map(frozenset, itertools.combinations(self.nodes, 2)))
+        self.latency = {pair: rng.choice([0.001, 0.03, 0.15]) for pair in pairs}
+        self.cuts = {pair: [] for pair in pairs}
+        self.streams, self.connections, self.packets = [], [], {}
+        self.no_sync_until = 0
+        self.seen = Counter()
+
+    def at(self, due, action, *arguments):
+        heapq.heappush(self.agenda, (due, next(self.serial), action, arguments))
+
+    def run_until(self, end):
+        while self.agenda and self.agenda[0][0] <= end:
+            self.now, _, action, arguments = heapq.heappop(self.agenda)
+            action(*arguments)
+        self.now = end
+
+    def require(self, condition, complaint):
+        if not condition:
+            raise Violation(f"seed {self.seed}, at {self.now:.2f} s: {complaint}")
+
+    # The network
+
+    def delay(self, a, b):
+        return self.latency[frozenset((a, b))] * self.rng.uniform(0.5, 1)
+
+    def next_up(self, a, b, when):
+        return next(
+            (end for start, end in self.cuts[frozenset((a, b))] if start <= when < end), when
+        )
+
+    def is_up(self, a, b):
+        return self.next_up(a, b, self.now) == self.now
+
+    def send(self, source, slot, arrive):
+        if self.is_up(source, target := self.nodes[slot]):
+            self.at(self.now + self.delay(source, target), arrive, target)
+
+    def cut(self, a, b, start, seconds):
+        """Cuts that leave no time for a probe between them are one."""
+        cuts, end = self.cuts[frozenset((a, b))], start + seconds
+        for other in [each for each in cuts if each[0] - 1 < end and start < each[1] + 1]:
+            cuts.remove(other)
+            start, end = min(start, other[0]), max(end, other[1])
+        cuts.append((start, end))
+        self.at(start + transport.PATIENCE, self.time_out, a, b)
+
+    def time_out(self, a, b):
+        for stream in list(self.streams):
+            if {stream.caller.node, stream.callee.node} == {a, b} and not self.is_up(a, b):
+                stream.end()
+
+    def break_streams(self, until):
+        """While the tunnel works on."""
+        self.no_sync_until = max(self.no_sync_until, until)
+        for stream in list(self.streams):
+            stream.end()
+
+    def beat(self):
+        for stream in list(self.streams):
+            stream.beat()
+        self.at(self.now + 3 * transport.HEARTBEAT, self.beat)
+
+    # The clients
+
+    def connect(self, port):
+        """Ports are reused, and the old server's socket may stay."""
+        rng, owner = self.rng, self.rng.choice(self.nodes)
+        for old in self.connections:
+            if old.port == port:
+                old.has_client = False
+                self.seen["ports reused"] += old.has_server and old.owner is not owner
+        window = self.plan.start_window(owner.slot)
+        is_homed = rng.random() < 0.85
+        isn = rng.randint(window.first, window.last) if is_homed else rng.randrange(SPACE)
+        self.connections.append(connection := Connection(owner, port, isn))
+        owner.sockets[connection.flow] = connection
+        self.talk(connection, rng.choice([0, 0.1, 1]) * self.plan.bytes_at_home)
+
+    def talk(self, connection, stride):
+        if connection.has_client and self.now < STORM:
+            connection.sent += int(self.rng.random() * stride) * connection.has_server
+            self.transmit(connection, self.rng.choice(self.nodes))
+            self.at(self.now + self.rng.expovariate(4), self.talk, connection, stride)
+
+    def transmit(self, connection, node):
+        packet = len(self.packets).to_bytes(4)
+        self.packets[packet] = connection.segment(), connection
+        node.receive(packet)
+
+    def end_one(self):
+        if self.connections:
+            connection = self.rng.choice(self.connections)
+            connection.owner.close(connection)
+            connection.has_client &= self.rng.random() < 0.5  # else its owner just forgot it
+
+    def reset(self, connection, by):
+        if connection.has_client and connection.has_server:
+            self.require(self.was_out_of_reach(connection.owner, by), "a live connection was reset")
+            self.seen["live resets in long partitions"] += 1
+        self.seen["dead resets"] += connection.has_client and not connection.has_server
+        connection.has_client = False
+
+    def was_out_of_reach(self, owner, by):
+        """Cut off for reset_hold, and not back for as long as the next probe takes."""
+        if owner is by:
+            return False
+        pair = frozenset((owner, by))
+        hold, lag = self.hold - self.latency[pair], 0.5 + 2 * self.latency[pair]
+        return any(
+            start + hold <= min(end, self.now) and self.now <= end + lag
+            for start, end in self.cuts[pair]
+        )
+
+    # The story
+
+    def plan_faults(self):
+        rng = self.rng
+        for _ in range(rng.randint(0, 6)):
+            start = rng.uniform(0, STORM - 1)
+            seconds = min(rng.choice([0.3, self.hold - 0.2, self.hold + 2]), STORM - start)
+            node, other = rng.sample(self.nodes, 2)
+            kind = rng.choice(["cut", "cut", "kill", "kill", "reboot", "no sync"])
+            if kind == "no sync":
+                self.at(start, self.break_streams, start + seconds)
+            if kind in ("kill", "reboot"):
+                self.at(start, node.kill)
+                self.at(start + seconds, node.start)
+            if kind == "reboot":
+                self.at(start, node.boot)
+            for peer in {"cut": [other], "reboot": self.nodes}.get(kind, ()):
+                if peer is not node:
+                    self.cut(node, peer, start, seconds)
+
+    def play(self):
+        rng = self.rng
+        for node in self.nodes:
+            self.at(rng.choice([0, 0, rng.uniform(0, 3)]), node.start)
+            node.reachable = set()
+        self.at(1, self.beat)
+        for _ in range(8):
+            self.at(rng.uniform(0, STORM), self.connect, rng.randrange(1000, 1005))
+        for _ in range(3):
+            self.at(rng.uniform(0, STORM), self.end_one)
+        self.plan_faults()
+        self.run_until(STORM + CALM)
+        self.check_tables()
+        self.check_service()
+        return self.seen
+
+    def check_tables(self):
+        for node in self.nodes:
+            member = node.daemon.member
+            states = set(node.daemon.it.states.values())
+            self.require(states == {"synced"}, f"{node.name} has peers that are {states}")
+            self.require(node.own <= node.sockets.keys(), "a closed connection is still announced")
+            self.require(holds_just(member.journal, node.own), "a journal differs from its kernel")
+            others = [other for other in self.nodes if other is not node]
+            for other in others:
+                self.require(holds_just(member.mirrors[other.name], other.own), "a mirror differs")
+            self.require(
+                node.hints.keys() == set().union(*(other.own for other in others))
+                and all(flow in self.nodes[slot].own for flow, slot in node.hints.items()),
+                "a kernel's hints differ from what was announced",
+            )
+            self.seen["announced at the end"] += len(node.own)
+            self.seen["backlog overruns"] += member.journal.overruns
+
+    def check_service(self):
+        """Every live connection is served from every node, and every dead one is reset."""
+        clients = [each for each in self.connections if each.has_client]
+        for round_ in ("first", "second"):
+            asks = sum(node.daemon.it.counters["asks"] for node in self.nodes)
+            for connection in clients:
+                connection.delivered = 0
+                for node in self.nodes if connection.has_client else ():
+                    self.transmit(connection, node)
+            self.run_until(self.now + 1.5)
+            for each in clients:
+                self.require(each.has_client == each.has_server, "a dead connection was not reset")
+                self.require(
+                    each.delivered == len(self.nodes) * each.has_server, "segments were lost"
+                )
+            asked = sum(node.daemon.it.counters["asks"] for node in self.nodes) - asks
+            self.require(round_ == "first" or not asked, "the hints did not mend")
+
+
+def holds_just(table, keys):
+    return len(table) == len(keys) and all(key in table for key in keys)

@@ -1,0 +1,51 @@
+"""Seeded histories of delay, cut links, restarts and reused ports. `--histories` sets how many."""
+
+import logging
+from collections import Counter
+
+import pytest
+from simulation import Violation, World
+
+from anycastd.core.announcer import Announcer
+from anycastd.core.asking import Denied, Inquiry
+
+pytestmark = pytest.mark.timeout(0)
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    logging.disable(logging.WARNING)
+    yield
+    logging.disable(logging.NOTSET)
+
+
+def violations(count):
+    found = []
+    for seed in range(count):
+        try:
+            World(seed).play()
+        except Violation as violation:
+            found.append(str(violation))
+    return found
+
+
+@pytest.mark.parametrize("share", range(4))
+def test_no_live_connection_is_reset_and_the_tables_converge(request, share):
+    seeds = range(share, request.config.getoption("histories"), 4)
+    seen = sum((World(seed).play() for seed in seeds), Counter())
+    assert len(seen) == 8
+    assert min(seen.values()) >= len(seeds) / 50, seen
+
+
+def test_a_seed_gives_one_history():
+    assert World(7).play() == World(7).play()
+
+
+def test_without_asking_live_connections_are_reset(monkeypatch):
+    monkeypatch.setattr(Inquiry, "submit", lambda self, now, stray: iter([Denied((stray,))]))
+    assert sum("a live connection was reset" in each for each in violations(100)) > 90
+
+
+def test_without_the_sweep_the_tables_do_not_converge(monkeypatch):
+    monkeypatch.setattr(Announcer, "sweep", lambda self: iter(()))
+    assert len(violations(50)) > 10
