@@ -32,7 +32,8 @@ SIZES = (100_000, 1_000_000)
 MOST_SECONDS, MOST_BYTES, MOST_STALL = 10, 300, 0.1
 
 _TCP_REPAIR = 19
-_BY_HOLDER = 50_000  # sockets in one process
+_MOST_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+_BY_HOLDER = min(_MOST_FILES - 512, 50_000)  # sockets in one process
 _POLL = 0.005  # seconds
 
 
@@ -43,7 +44,7 @@ def _client(number: int) -> tuple[str, int]:
 def _hold_sockets(node: Host, numbers: range, made: Event) -> None:
     """Established sockets, made without a peer. Each gets the entry that the hook would make."""
     node.enter()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (2 * _BY_HOLDER, 2 * _BY_HOLDER))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (_MOST_FILES, _MOST_FILES))
     sockets, flows = [], []
     for address, port in map(_client, numbers):
         sockets.append(each := socket.socket())
@@ -66,8 +67,9 @@ def _connections(node: Host, count: int) -> Iterator[None]:
             holder.start()
             stack.callback(holder.join)
             stack.callback(holder.kill)
-            if not made.wait(120):
-                sys.exit("Could not make the sockets.")
+            while not made.wait(0.1):
+                if not holder.is_alive():
+                    sys.exit("Could not make the sockets.")
         yield
 
 

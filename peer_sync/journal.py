@@ -25,16 +25,14 @@ class Journal:
     def __contains__(self, key: bytes) -> bool:
         return key in self._keys
 
-    def add(self, key: bytes) -> bool:
-        """Returns False, and changes nothing, if the set is full."""
-        if len(key) > MAX_ITEM:
-            raise ValueError(f"a key has at most {MAX_ITEM} bytes, not {len(key)}")
-        if key not in self._keys:
-            if len(self._keys) >= self._max_keys:
-                return False
-            self._keys.put(key)
-            self._record(key, True)
-        return True
+    def add(self, *keys: bytes) -> tuple[int, int]:
+        """Returns how many were new, and how many found the set full."""
+        if (longest := max(map(len, keys), default=0)) > MAX_ITEM:
+            raise ValueError(f"a key has at most {MAX_ITEM} bytes, not {longest}")
+        new, refused = self._keys.put(keys, 0, self._max_keys - len(self._keys))
+        self._backlog += zip(new, itertools.repeat(True))
+        self.number += len(new)
+        return len(new), len(refused)
 
     def repeat(self, key: bytes) -> None:
         """Has the peers learn a key again, so that it is their latest news of it."""

@@ -1,6 +1,6 @@
 """Our copy of one peer's set of keys. It outlives the streams that feed it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from peer_sync.shards import Shards
 
@@ -23,17 +23,11 @@ class Mirror:
     def __contains__(self, key: bytes) -> bool:
         return key in self._keys
 
-    def add(self, keys: Iterable[bytes], room: int) -> tuple[bytes, ...]:
+    def add(self, keys: Sequence[bytes], room: int) -> tuple[bytes, ...]:
         """Takes no more than `room` new keys. Returns all that it now holds of these."""
-        most = len(self._keys) + room
-        held = []
-        for key in keys:
-            if len(self._keys) < most or key in self._keys:
-                self._keys.put(key, self._generation)
-                held.append(key)
-            else:
-                self.refused += 1
-        return tuple(held)
+        _, refused = self._keys.put(keys, self._generation, room)
+        self.refused += len(refused)
+        return tuple(key for key in keys if key in self._keys) if refused else tuple(keys)
 
     def remove(self, keys: Iterable[bytes]) -> tuple[bytes, ...]:
         """Returns those that were there."""

@@ -5,6 +5,7 @@ dicts, because the garbage collector skips a dict that holds only bytes and numb
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from zlib import crc32
 
 _PARTS = 256
@@ -23,10 +24,20 @@ class Shards:
     def __contains__(self, key: bytes) -> bool:
         return key in self._parts[crc32(key) % _PARTS]
 
-    def put(self, key: bytes, value: int = 0) -> None:
-        part = self._parts[crc32(key) % _PARTS]
-        self._length += key not in part
-        part[key] = value
+    def put(self, keys: Iterable[bytes], value: int, room: int) -> tuple[list[bytes], list[bytes]]:
+        """Adds no more than `room`. Returns those that are new, and those that found no room."""
+        new: list[bytes] = []
+        parts, refused = self._parts, []
+        for key in keys:
+            part = parts[crc32(key) % _PARTS]
+            if key not in part:
+                if len(new) >= room:
+                    refused.append(key)
+                    continue
+                new.append(key)
+            part[key] = value
+        self._length += len(new)
+        return new, refused
 
     def discard(self, key: bytes) -> bool:
         """Returns whether it was there."""

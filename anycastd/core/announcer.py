@@ -4,6 +4,7 @@ The kernel's table is the record, and the journal is its copy for the peers. Eve
 prompt; the sweep alone would keep both right.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -65,8 +66,7 @@ class Announcer:
     def sweep(self) -> Iterator[None]:
         """Holds the table against the kernel's sockets and the journal. A batch for each step."""
         for flows in self._tables.announced():
-            for flow in self._withdraw_gone(flows):
-                self._record(flow)
+            self._record(self._withdraw_gone(flows))
             yield
 
     def _is_due(self, flow: bytes) -> bool:
@@ -78,9 +78,8 @@ class Announcer:
     def _announce(self, flows: Sequence[bytes]) -> None:
         taken = self._tables.announce(flows) if flows else ()
         self._counters["announcements_refused"] += len(flows) - len(taken)
-        for flow in taken:
-            self._is_due(flow)
-            self._record(flow)
+        self._record(taken)
+        self._fresh.update(taken[: _MAX_FRESH - len(self._fresh)])
         # Its close event may have passed, before the table had it.
         self._closing.update(
             (flow, _FIRST_REVIEWS)
@@ -88,10 +87,9 @@ class Announcer:
             if flow not in self._closing
         )
 
-    def _record(self, flow: bytes) -> None:
-        if flow not in self._journal:
-            is_taken = self._journal.add(flow)
-            self._counters["announcements" if is_taken else "announcements_refused"] += 1
+    def _record(self, flows: Sequence[bytes]) -> None:
+        new, refused = self._journal.add(*flows)
+        self._counters.update(announcements=new, announcements_refused=refused)
 
     def _withdraw_gone(self, flows: Sequence[bytes]) -> list[bytes]:
         """Returns the others."""
@@ -102,4 +100,4 @@ class Announcer:
                 self._counters["withdrawals"] += flow in self._journal
                 self._journal.remove(flow)
                 self._closing.pop(flow, None)
-        return [flow for flow, fit in zip(flows, fits, strict=True) if fit]
+        return list(itertools.compress(flows, fits))

@@ -171,7 +171,7 @@ def test_questions_overtake_a_snapshot_and_are_bounded():
 def test_full_tables_refuse_keys_and_go_on():
     a = member("a", journal=Journal(max_keys=5))
     b = member("b", max_mirrored=3)
-    assert [a.journal.add(key) for key in keys(0, 6)] == [True] * 5 + [False]
+    assert a.journal.add(*keys(0, 6), *keys(0, 2)) == (5, 1)
     assert CaughtUp("a") in Pipe(a, b).settle()
     assert (len(b.mirrors["a"]), b.mirrors["a"].refused) == (3, 2)
 
