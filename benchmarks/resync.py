@@ -30,6 +30,7 @@ from netns_lab.topology import VIP
 
 SIZES = (100_000, 1_000_000)
 MOST_SECONDS, MOST_BYTES, MOST_STALL = 10, 300, 0.1
+MOST_RATIO = 15  # of the times, for ten times the connections
 
 _TCP_REPAIR = 19
 _MOST_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -144,7 +145,7 @@ def main() -> None:
     for name, figure in large.items():
         print(f"{name:32}{small[name]:12.3f}{figure:12.3f}{figure / small[name]:8.1f}")
         most = MOST_STALL if "stall" in name else MOST_BYTES if "bytes" in name else MOST_SECONDS
-        misses += [name] * (figure >= most)
+        misses += [name] * (figure >= most or figure >= MOST_RATIO * small[name])
     if misses:
         sys.exit(f"Over the target: {'; '.join(misses)}.")
 

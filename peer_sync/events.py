@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Learned:
-    """The peer has named these keys; it may have done so before."""
+    """Keys that are new to us, perhaps none, and those that the peer has chosen to repeat."""
 
     peer: str
     keys: tuple[bytes, ...]

@@ -1,6 +1,6 @@
 """Our copy of one peer's set of keys. It outlives the streams that feed it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from peer_sync.shards import Shards
 
@@ -23,11 +23,14 @@ class Mirror:
     def __contains__(self, key: bytes) -> bool:
         return key in self._keys
 
+    def among(self, keys: Mapping[int, set[bytes]]) -> list[bytes]:
+        return self._keys.among(keys)
+
     def add(self, keys: Sequence[bytes], room: int) -> tuple[bytes, ...]:
-        """Takes no more than `room` new keys. Returns all that it now holds of these."""
-        _, refused = self._keys.put(keys, self._generation, room)
+        """Takes no more than `room` new keys, and returns those."""
+        new, refused = self._keys.put(keys, self._generation, room)
         self.refused += len(refused)
-        return tuple(key for key in keys if key in self._keys) if refused else tuple(keys)
+        return tuple(new)
 
     def remove(self, keys: Iterable[bytes]) -> tuple[bytes, ...]:
         """Returns those that were there."""

@@ -5,10 +5,18 @@ dicts, because the garbage collector skips a dict that holds only bytes and numb
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from zlib import crc32
 
 _PARTS = 256
+
+
+def by_part(keys: Iterable[bytes]) -> Mapping[int, set[bytes]]:
+    """Sorts keys once, to look for them in many tables."""
+    parts = defaultdict(set)
+    for key in keys:
+        parts[crc32(key) % _PARTS].add(key)
+    return parts
 
 
 class Shards:
@@ -48,6 +56,11 @@ class Shards:
         if not self._parts[index]:
             self._parts[index] = {}  # a dict never shrinks
         return True
+
+    def among(self, keys: Mapping[int, set[bytes]]) -> list[bytes]:
+        """Those that are here, of what `by_part` has sorted."""
+        both = keys.keys() & self._parts.keys()
+        return sorted(key for index in both for key in self._parts[index].keys() & keys[index])
 
     def indexes(self) -> list[int]:
         """Of the parts that hold something now."""

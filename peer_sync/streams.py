@@ -111,7 +111,6 @@ class Dialer(_End):
         super().__init__(member)
         self.peer = peer
         self.is_open = False
-        self.acknowledged: int | None = None
         self._is_greeted = False
         self._sent: int | None = None  # the last change, or None if a snapshot is due
         self._snapshot: Iterator[Message] = iter(())
@@ -148,13 +147,12 @@ class Dialer(_End):
                 self._member.require_agreement(message)
                 self._is_greeted = True
             case frames.Resume(after) if self._is_greeted and not self.is_open:
-                self._sent = self.acknowledged = after
+                self._sent = after
                 self.is_open = self._owes_heartbeat = True
                 yield Connected(self.peer)
             case frames.Ack(number) if self.is_open:
                 if number is not None and number > self._member.journal.number:
                     raise ProtocolError(f"an Ack of change {number}, which was never made")
-                self.acknowledged = number
             case frames.Answer(id_, verdicts) if self._open_asks.get(id_) == len(verdicts):
                 del self._open_asks[id_]
                 yield Answered(self.peer, id_, tuple(map(bool, verdicts)))
@@ -259,7 +257,8 @@ class Listener(_End):
         if gone := mirror.remove(key for key, present in last_word.items() if not present):
             yield Forgotten(peer, gone)
         if named := [key for key, present in last_word.items() if present]:
-            yield Learned(peer, mirror.add(named, self._member.room()))
+            mirror.add(named, self._member.room())
+            yield Learned(peer, tuple(key for key in named if key in mirror))
         mirror.number = changes.after + len(changes.keys)
         if changes.is_latest and not mirror.is_current:
             mirror.is_current = True

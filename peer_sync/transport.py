@@ -53,7 +53,7 @@ class Mesh:
         judge: Judge,
     ) -> None:
         """`connect` opens a plain stream to the peer of that name. The callbacks must not block."""
-        self.contexts = contexts  # new streams use whatever is here
+        self._contexts = contexts
         self.counters: Counter[str] = Counter()
         self._member = member
         self._connect = connect
@@ -105,7 +105,7 @@ class Mesh:
                 if end.peer is not None and scope in self._strangers:
                     self._welcome(end.peer, scope)
 
-            stream = trio.SSLStream(plain, self.contexts.listener, server_side=True)
+            stream = trio.SSLStream(plain, self._contexts.listener, server_side=True)
             reason = await self._converse(stream, end, Signal(), note_progress)
             log.debug("A stream from %s ended: %s", end.peer or "a stranger", reason)
         end.close()
@@ -156,7 +156,7 @@ class Mesh:
             return _describe(error)
         end, wake = self._dialers[peer] = Dialer(self._member, peer), Signal()
         try:
-            return await self._converse(trio.SSLStream(plain, self.contexts.dialer), end, wake)
+            return await self._converse(trio.SSLStream(plain, self._contexts.dialer), end, wake)
         finally:
             del self._dialers[peer]
 

@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from anycastd.core.budget import Budget, SharedBudget
+from anycastd.core.budget import Budget
 from anycastd.core.flows import Stray
 from anycastd.core.peers import State
 from anycastd.core.ranges import SPACE
@@ -19,6 +19,7 @@ from anycastd.core.segment import RST
 ASKS_PER_SECOND = 2000
 ASKS_PER_SECOND_AND_PREFIX = 500
 OFFERS_PER_SECOND = 10_000  # to peers that have not said yes
+OFFERS_PER_SECOND_AND_PREFIX = 4000
 PATIENCE = 1.0  # seconds, for the answers of a round
 MAX_KEPT = 8192  # segments
 MAX_FOLLOWERS = 64  # in one case; the oldest makes room
@@ -79,8 +80,8 @@ class Inquiry:
 
     def __init__(self, counters: Counter[str], salt: int) -> None:
         self._counters = counters
-        self._asks = SharedBudget(ASKS_PER_SECOND, ASKS_PER_SECOND_AND_PREFIX, salt)
-        self._offers = Budget(OFFERS_PER_SECOND)
+        self._asks = Budget(ASKS_PER_SECOND, ASKS_PER_SECOND_AND_PREFIX, salt)
+        self._offers = Budget(OFFERS_PER_SECOND, OFFERS_PER_SECOND_AND_PREFIX, salt)
         self._synced: tuple[int, ...] = ()
         self._unsure: tuple[int, ...] = ()  # they may own a connection, and cannot be asked
         self._cases: dict[tuple[bytes, bool], _Case] = {}
@@ -192,9 +193,9 @@ class Inquiry:
                     self._keep(now, successor)
 
     def _offer(self, now: float, slots: Sequence[int], strays: Sequence[Stray]) -> Iterator[Step]:
-        for stray, slot in itertools.product(strays, slots):
-            if self._offers.spend(now):
-                yield Offer(slot, stray.packet)
+        for stray in strays if slots else ():
+            if self._offers.spend(now, stray.segment.source, len(slots)):
+                yield from (Offer(slot, stray.packet) for slot in slots)
             else:
                 self._counters["dropped_over_budget"] += 1
 

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 SWEEP_INTERVAL = 10.0  # seconds, at least
 _SWEEP_REST = 20  # times as long as the last one took
+_MOST_SWEEP_INTERVAL = 120.0
+_MOST_LATENESS = 0.1
 
 
 class Links(Protocol):
@@ -55,6 +57,7 @@ class Coordinator:
         self._names = {slot: name for name, slot in member.roster.items()}
         self._answers = dict(tables.probe_answers())
         self._chores: deque[Iterator[None]] = deque()  # a sweep, a review, one for each peer
+        self._abandoning: set[str] = set()
         self._ticks = 0
         self._next_tick = self._next_review = self._next_sweep = float("-inf")
         self._now = float("-inf")
@@ -75,10 +78,11 @@ class Coordinator:
     def advance(self, now: float) -> None:
         """Never takes long: what does is done a batch for each call."""
         if self._now == float("-inf"):
-            self._next_sweep = now + SWEEP_INTERVAL  # `recover` was the first
+            self._next_tick, self._next_sweep = now, now + SWEEP_INTERVAL  # `recover` has swept
         self._now = now
         if now >= self._next_tick:
-            self._next_tick = now + peers.PROBE_INTERVAL
+            # Without drift, and yet after a stall each probe gets its time.
+            self._next_tick = max(self._next_tick, now - _MOST_LATENESS) + peers.PROBE_INTERVAL
             self._tick(now)
         self._take(self._inquiry.advance(now))
         if self._chores:
@@ -128,6 +132,10 @@ class Coordinator:
             if full_size_too:
                 self._wire.probe(self._slots[name], full_size=True)
         self._review_states()
+        for name, mirror in self.member.mirrors.items():
+            # Where only the tunnel fails, a peer that is down has gone on announcing.
+            if self.states[name] is State.DOWN and mirror and not mirror.feeder:
+                self._abandon(name)
         if now >= self._next_review:
             self._next_review = float("inf")
             self._chores.append(self._review())
@@ -135,13 +143,23 @@ class Coordinator:
             self._next_sweep = float("inf")
             self._chores.append(self._sweep(now))
 
+    def _abandon(self, name: str) -> None:
+        def drop(steps: Iterator[None]) -> Iterator[None]:
+            yield from steps
+            self._abandoning.remove(name)
+
+        if name not in self._abandoning:
+            self._abandoning.add(name)
+            self._chores.append(drop(self.directory.abandon(name)))
+
     def _review(self) -> Iterator[None]:
         yield from self.announcer.review()
         self._next_review = self._now + REVIEW_INTERVAL
 
     def _sweep(self, began: float) -> Iterator[None]:
         yield from self.announcer.sweep()
-        self._next_sweep = self._now + max(SWEEP_INTERVAL, _SWEEP_REST * (self._now - began))
+        rest = max(SWEEP_INTERVAL, _SWEEP_REST * (self._now - began))
+        self._next_sweep = self._now + min(rest, _MOST_SWEEP_INTERVAL)
 
     def _read_answers(self) -> None:
         for slot, (small, full) in self._tables.probe_answers().items():
@@ -165,7 +183,7 @@ class Coordinator:
             )
             log.log(level, "Peer %s is %s.", name, state)
             if state is State.DOWN:
-                self._chores.append(self.directory.abandon(name))
+                self._abandon(name)
             elif before in (State.LOST, State.DOWN):
                 self.links.hurry(name)
         if has_changed:

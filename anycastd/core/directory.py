@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from anycastd.core.flows import FLOW_LENGTH
 from anycastd.core.kernel import BATCH, Tables
+from peer_sync.mirror import Mirror
+from peer_sync.shards import by_part
 from peer_sync.streams import Member
 
 
@@ -26,9 +28,9 @@ class Directory:
             for flow, slot in entries:
                 by_slot[slot].append(flow)
             for slot, flows in by_slot.items():
-                held = mirrors[slot].add(flows, member.room()) if slot in mirrors else ()
-                if len(held) < len(flows):
-                    self._tables.forget(list(set(flows).difference(held)))
+                mirror = mirrors.get(slot, Mirror())
+                if len(mirror.add(flows, member.room() if slot in mirrors else 0)) < len(flows):
+                    self._tables.forget([flow for flow in flows if flow not in mirror])
             yield
 
     def learned(self, peer: str, keys: Sequence[bytes]) -> None:
@@ -39,11 +41,12 @@ class Directory:
 
     def forgotten(self, keys: Sequence[bytes]) -> None:
         """Some peer has withdrawn these. Another may still have announced the same ports."""
+        sought, claimed = by_part(keys), set()
         for name, mirror in self._member.mirrors.items():
-            if mirror and (theirs := [key for key in keys if key in mirror]):
+            if theirs := mirror.among(sought):
                 self.learned(name, theirs)
-                keys = [key for key in keys if key not in mirror]
-        for flows in _batches(keys):
+                claimed.update(theirs)
+        for flows in _batches([key for key in keys if key not in claimed]):
             self._tables.forget(flows)
 
     def abandon(self, peer: str) -> Iterator[None]:

@@ -71,3 +71,7 @@ def flow_of(segment: Segment) -> bytes:
 def whether_it_exists(flow: bytes) -> bytes:
     """A question without an ACK number, which any socket on these ports fits."""
     return flow + _NO_NUMBERS
+
+
+def has_ack_number(question: bytes) -> bool:
+    return bool(_NUMBERS.unpack_from(question, FLOW_LENGTH)[3] & ACK)

@@ -15,7 +15,7 @@ from anycastd.datapath import counters, libbpf, requirements
 from anycastd.datapath.interface import Role
 from anycastd.datapath.network import Network, namespace_cookie
 from anycastd.datapath.tables import BpfTables
-from anycastd.errors import Unsupported
+from anycastd.errors import Refusal, Unsupported
 
 OBJECT_FILE = Path(__file__).with_name("hooks.bpf.o")
 NAMES = {libbpf.TCX_INGRESS: "anycastd_in", libbpf.TCX_EGRESS: "anycastd_out"}
@@ -63,6 +63,9 @@ class Programs:
         }
         if not OBJECT_FILE.exists():
             raise Unsupported(f"{OBJECT_FILE} is missing: install anycast-tcp again.")
+
+        if running and not running.keys() >= set(_ADOPTED):
+            raise Refusal("The hooks on this host are too old to take over: run teardown first.")
 
         with libbpf.ObjectFile(OBJECT_FILE) as file:
             file.preset(".rodata.settings", self._settings(daemon_forwards, has_conntrack))

@@ -1,15 +1,18 @@
 """The eBPF side of anycastd.core.kernel.Tables: the maps of announce.h, judge.h and tunnel.h."""
 
 import errno
+import logging
 import struct
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import trio
 
 from anycastd.core.flows import FLOW_LENGTH, QUESTION_LENGTH
-from anycastd.core.kernel import BATCH
+from anycastd.core.kernel import BATCH, Fit
 from anycastd.datapath import libbpf
 from anycastd.datapath.interface import Listener
+
+log = logging.getLogger(__name__)
 
 _MAX_SLOTS = 256
 _OPEN = bytes(4)  # enum stage
@@ -23,6 +26,7 @@ class BpfTables:
         # Where tunnelled segments arrive, which matters to a socket that is bound to a device.
         self.tunnel_interfaces: Collection[int] = ()
         self._peer_slots = peer_slots
+        self._logged: set[int | None] = set()
         self._judge = file.program("anycastd_judge")
         self._docket = file.map("docket")
         self._announced = file.map("announced")
@@ -41,8 +45,15 @@ class BpfTables:
             )
 
     def judge(self, questions: Sequence[bytes]) -> bytes:
-        if not questions:
-            return b""
+        try:
+            return self._run_judge(questions) if questions else b""
+        except OSError as error:
+            if error.errno not in self._logged:
+                self._logged.add(error.errno)
+                log.warning("The kernel could not look for sockets: %s.", error.strerror)
+            return bytes([Fit.NO_SOCKET]) * len(questions)  # which resets and withdraws nothing
+
+    def _run_judge(self, questions: Sequence[bytes]) -> bytes:
         docket = (bytes(_QUESTIONS_AT) + b"".join(questions)).ljust(self._docket.value_size, b"\0")
         interfaces = list(self.tunnel_interfaces) or [0]
         while interfaces:

@@ -18,7 +18,9 @@ static __noinline int meet_connection(const struct segment *seg, struct bpf_sock
 		return deliver(DELIVERED_LOCAL);
 	if (!fits(seg, &numbers))
 		return GO_ON;
-	if (tcp && is_past_high_water(tcp))
+	/* A socket that is bound to a device may be out of the tunnel's reach, and the sweep's. */
+	if (tcp && is_past_high_water(tcp) &&
+	    (seg->tunnelled || !((struct sock_common *)tcp)->skc_bound_dev_if))
 		note_high_water(&seg->flow);
 
 	/* The segments that can end a socket: a reset, the last ACK, and data that nobody reads. */

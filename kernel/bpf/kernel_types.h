@@ -71,6 +71,7 @@ struct in6_addr {
 };
 
 struct sock_common {
+	int skc_bound_dev_if;
 	__u16 skc_num;
 	__be16 skc_dport;
 	__be32 skc_rcv_saddr;

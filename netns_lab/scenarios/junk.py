@@ -56,30 +56,16 @@ def junk_flood(stage: Stage) -> Iterator[Tally]:
     _flood(lab, wave=0, prefixes=256)  # so that each table that it can fill is full
     memory = [stage.cluster.memory(node) for node in lab.nodes if stage.datapath]
 
-    for wave, prefixes, budget in ((1, 256, _ASKS), (2, 1, len(FAMILIES) * _ASKS_BY_PREFIX)):
-        began, resets_before = time.monotonic(), _seen(lab)["resets"]
-        before = [stage.counters(node) for node in lab.nodes]
+    for wave, prefixes, rate in ((1, 256, _ASKS), (2, 1, len(FAMILIES) * _ASKS_BY_PREFIX)):
         with ThreadPoolExecutor(1) as pool:
-            flood = pool.submit(_flood, lab, wave, prefixes)
+            flood = pool.submit(_flood_within_budget, stage, wave, prefixes, rate)
             transfers = [
                 kind(lab, family, size)
                 for family in FAMILIES
                 for kind, size in [(Download, 320 * MIB), *[(Download, MIB), (Upload, MIB)] * 5]
             ]
-            tally = paced.finish(
-                f"from {prefixes} networks" if prefixes > 1 else "from one", transfers
-            )
+            yield paced.finish(f"{len(FAMILIES) * prefixes} networks", transfers)
             flood.result()
-        yield tally
-        spent = [stage.counters(node) - then for node, then in zip(lab.nodes, before, strict=True)]
-        resets = _seen(lab)["resets"] - resets_before
-        allowed = budget * (time.monotonic() - began + 1)
-        # The transfers' own asks come from another network, and find their owners.
-        asks = max(each["asks"] - each["owners_found"] for each in spent)
-        refused = sum(each["dropped_over_limit"] + each["dropped_over_budget"] for each in spent)
-        stage.require(refused, "the flood was too weak to reach a budget")
-        stage.require(asks <= allowed, f"a node asked {asks} times, and may {allowed:.0f}")
-        stage.require(0 < resets <= allowed * len(lab.nodes), f"the junk drew {resets} resets")
 
     seen = _seen(lab)
     stage.require(seen["tunnelled"], "no junk was tunnelled, so none could be twice")
@@ -87,6 +73,21 @@ def junk_flood(stage: Stage) -> Iterator[Tally]:
     for node, then in zip(lab.nodes, memory, strict=False):
         growth = stage.cluster.memory(node) - then
         stage.require(growth <= _MOST_GROWTH, f"the daemon of {node.name} grew by {growth} bytes")
+
+
+def _flood_within_budget(stage: Stage, wave: int, prefixes: int, rate: int) -> None:
+    lab = stage.lab
+    began, resets_before = time.monotonic(), _seen(lab)["resets"]
+    before = [stage.counters(node) for node in lab.nodes]
+    _flood(lab, wave, prefixes)
+    spent = [stage.counters(node) - then for node, then in zip(lab.nodes, before, strict=True)]
+    resets = _seen(lab)["resets"] - resets_before
+    allowed = rate * (time.monotonic() - began + 1)
+    # The transfers' own asks come from another network, and find their owners.
+    asks = max(each["asks"] - each["owners_found"] for each in spent)
+    stage.require(any(each["dropped_over_budget"] for each in spent), "no budget was reached")
+    stage.require(asks <= allowed, f"a node asked {asks} times, and may {allowed:.0f}")
+    stage.require(0 < resets <= allowed * len(lab.nodes), f"the junk drew {resets} resets")
 
 
 def _seen(lab: Lab) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Ask before reset, with real kernels at both ends of the question."""
 
+import errno
 import signal
 import socket
 import time
@@ -13,8 +14,9 @@ from sockets import accept, assert_works, connect, listen, states, transfer
 from wire import PUPPET, Capture, Puppet, ip
 
 from anycastd.core.flows import flow_of
+from anycastd.core.kernel import Fit
 from anycastd.core.segment import parse_segment
-from anycastd.datapath import hooks
+from anycastd.datapath import hooks, libbpf
 from netns_lab import Lab, Layout
 from netns_lab.host import wait_until
 from netns_lab.product import RESET_HOLD, Cluster
@@ -157,6 +159,7 @@ def test_a_bare_reset_reaches_its_owner_and_is_never_answered(
     with pytest.raises(ConnectionResetError):
         server.recv(1)
     assert lab.wire() == (1, 0, 1)
+    assert not cluster.counters()["announcements"]
 
 
 def test_an_ack_that_many_windows_have_overtaken_is_no_stray(lab, paris, tokyo, running, family):
@@ -240,3 +243,15 @@ def test_the_kernel_limits_each_prefix_and_all_together(paris, family):
     assert flood(bench, [source(network, 1) for network in (1, 2, 3)], 100)[0] >= 200
     queued, seconds = flood(Bench(paris, 4), [source(network, 1) for network in range(50)], 500)
     assert 2000 <= queued <= 8000 * seconds + 1
+
+
+def test_a_judge_that_fails_denies_nothing(paris, monkeypatch, caplog):
+    def fail(*_):
+        raise OSError(errno.ENOMEM, "Out of memory")
+
+    tables = Bench(paris, 4).tables
+    with paris.entered():
+        assert tables.judge([bytes(56)]) == bytes([Fit.NOTHING])
+    monkeypatch.setattr(libbpf.Program, "run", fail)
+    assert tables.judge([bytes(56)]) == tables.judge([bytes(56)]) == bytes([Fit.NO_SOCKET])
+    assert caplog.messages == ["The kernel could not look for sockets: Out of memory."]

@@ -161,3 +161,14 @@ def test_the_key_is_replaced_with_no_outage(lab, paris, tokyo, cluster, datapath
     use_keys(cluster, tokyo, datapath, "cluster")
     await_peer(cluster, paris, "down", "it has another key")
     assert cluster.counters(paris)["dropped_tunnel_wrong_key"]
+
+
+def test_a_peer_whose_tunnel_alone_failed_leaves_nothing_behind(lab, paris, tokyo, running):
+    listener = listen(paris, 4)
+    client, server = connect(lab, 4), accept(listener)
+    lab.router.nft("add rule inet lab lose meta l4proto gre drop")
+    await_peer(running, tokyo, "down")
+    transfer(server, client, PAST_RANGE)
+    wait_until(lambda: running.status(tokyo)["learned"], "the announcement")
+    running.stop(paris)
+    wait_until(lambda: not running.status(tokyo)["learned"], "it to go")

@@ -111,9 +111,16 @@ def test_the_budgets():
     desk.submit(*(stray(2, network=network) for network in range(1, 1001)))
     assert desk.counters["asks"] == 2200
 
-    desk = Desk(DEGRADED, LOST)
-    assert len(desk.submit(*[stray()] * 6000)) == asking.OFFERS_PER_SECOND
-    assert desk.counters["dropped_over_budget"] == 2000
+
+def test_one_network_cannot_use_up_the_offers_and_each_goes_to_all_or_none():
+    desk = Desk(DEGRADED, LOST, LOST)
+    assert Counter(offer.slot for offer in desk.submit(*[stray()] * 2000)) == {
+        1: 1333,
+        2: 1333,
+        3: 1333,
+    }
+    assert len(desk.submit(*(stray(network=network) for network in range(1, 3001)))) == 6000
+    assert desk.counters["dropped_over_budget"] == 667 + 1000
 
 
 def test_the_bounds_on_what_is_kept():

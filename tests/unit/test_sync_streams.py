@@ -65,7 +65,7 @@ def test_a_snapshot_then_changes_in_batches():
     assert [len(message.keys) for message in pipe.sent] == [MAX_BATCH, 6]
     assert events[0] == Forgotten("a", (b"old",))
     assert [key for event in events[1:] for key in event.keys] == keys(0, MAX_BATCH + 5)
-    assert pipe.dialer.acknowledged == a.journal.number
+    assert b.mirrors["a"].number == a.journal.number
 
 
 @pytest.mark.parametrize(("missed", "snapshots"), [(10, 0), (11, 1)])
@@ -94,7 +94,7 @@ def test_a_restarted_writer_corrects_the_copy_and_its_keys_hold_meanwhile():
     for more in iter(pipe.step, None):
         events += more
         assert b"kept" in b.mirrors["a"]
-    assert (named(events, Learned), named(events, Forgotten)) == ({b"kept", b"new"}, {b"gone"})
+    assert (named(events, Learned), named(events, Forgotten)) == ({b"new"}, {b"gone"})
 
 
 def named(events, kind):
