@@ -109,7 +109,10 @@ class _Daemon:
                 if self._is_leaving:
                     await self._peering.say_goodbye()
                 nursery.cancel_scope.cancel()
-        log.info("Stopped. Unless `anycastd teardown` did this, the hooks stay on.")
+        if self._is_leaving:
+            log.info("Stopped by `anycastd teardown`.")
+        else:
+            log.info("Stopped. The hooks stay on until `anycastd teardown`.")
 
     async def _follow_network(self, changes: network.Changes) -> None:
         is_current = True
@@ -128,6 +131,10 @@ class _Daemon:
             return False
         if (mtu := self._role.tunnel_mtu(found)) != self._role.tunnel_mtu(self._network):
             log.warning("The tunnel's MTU is now %d; all nodes need the same.", mtu)
+        if self._network.has_local_address and not found.has_local_address:
+            log.warning(
+                "%s, this node's address, has left the host.", self._role.node.local_address
+            )
         self._network = found
         return True
 

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _IP_BIND_ADDRESS_NO_PORT = 24
 _ACCEPT_RETRY = 0.1  # seconds
+_QUIET = 60.0  # between two warnings of strangers
 
 
 @contextlib.contextmanager
@@ -71,6 +72,7 @@ class Peering:
             self._on_sync,
             self._answer,
         )
+        self._has_left = False
         self._wake = Signal()
         self._wakes_at = float("-inf")
         self._sync_problems: dict[str, str] = {}
@@ -90,6 +92,7 @@ class Peering:
                     await self._wake.wait()
 
     async def say_goodbye(self) -> None:
+        self._has_left = True
         await self._mesh.say_goodbye()
 
     def on_stray(self, stray: Stray) -> None:
@@ -129,15 +132,13 @@ class Peering:
 
     def _problem(self, name: str) -> str | None:
         peer, state = self._coordinator.peers[name], self._coordinator.states[name]
-        if peer.has_left:
-            return "it said goodbye"
-        problems = [f"sync: {self._sync_problems[name]}"] if name in self._sync_problems else []
-        if state in (State.LOST, State.DOWN):
-            problems.insert(0, "probes through the tunnel get no answer")
-        elif peer.drops_full_size:
-            problems.insert(0, "probes of tunnel_mtu bytes get no answer")
-        elif state is State.DEGRADED and not problems:
-            problems.append("sync: its announcements have not all come")
+        problems = [peer.trouble] if peer.trouble else []
+        if name in self._sync_problems and not peer.has_left:
+            problems.append(
+                f"sync to port {self._role.config.sync_port}: {self._sync_problems[name]}"
+            )
+        elif state is State.DEGRADED:
+            problems.append("its announcements have not all come")
         return "; ".join(problems) or None
 
     def _reschedule(self) -> None:
@@ -150,6 +151,8 @@ class Peering:
         return verdicts
 
     def _on_sync(self, event: events.Event) -> None:
+        if self._has_left:  # so its peers end the streams
+            return
         if isinstance(event, events.Connected):
             self._sync_problems.pop(event.peer, None)
         elif isinstance(event, events.Disconnected):
@@ -173,6 +176,7 @@ class Peering:
 
     async def _accept(self, listener: trio.socket.SocketType) -> None:
         known = {peer.address for peer in self._role.peers.values()}
+        quiet_until = float("-inf")
         async with trio.open_nursery() as nursery:
             while True:
                 try:
@@ -185,3 +189,6 @@ class Peering:
                 else:
                     self._mesh.counters["strangers_refused"] += 1
                     accepted.close()
+                    if trio.current_time() >= quiet_until:
+                        quiet_until = trio.current_time() + _QUIET
+                        log.warning("%s calls the sync port, but is no node's address.", address)

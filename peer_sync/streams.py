@@ -205,7 +205,7 @@ class Listener(_End):
 
     def _require_turn(self) -> None:
         if self.peer is not None and self._member.mirrors[self.peer].feeder is not self:
-            raise ProtocolError("its keys were dropped, or a newer stream has taken over")
+            raise ProtocolError("the dialer was taken for down, or has a newer stream")
 
     def _handle(self, message: Message) -> Iterator[Event]:
         if self.peer is None:

@@ -26,6 +26,7 @@ _READ_BYTES = 64 << 10
 _WRITE_BYTES = 16 << 10  # and the rest of the last frame
 _REFUSAL_PATIENCE = 0.5
 _GOODBYE_PATIENCE = 1.0
+_HANG_UPS = (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 _STREAM_ERRORS = (OSError, ProtocolError, trio.BrokenResourceError, trio.TooSlowError)
 
 
@@ -223,6 +224,9 @@ class Mesh:
                 nursery.start_soon(until_failure, write)
         finally:
             await trio.aclose_forcefully(stream)
+        cause = failures[0].__cause__ or failures[0]
+        if isinstance(end, Dialer) and not end.is_open and isinstance(cause, _HANG_UPS):
+            return "it hangs up on us: does its file have our address, and our key?"
         return _describe(failures[0])
 
 

@@ -76,6 +76,10 @@ def load(path: Path) -> Config:
     nodes = reader.tables("node", document.get("node"))
     reader.check_services(services)
     reader.check_nodes(cluster, services, nodes)
+    if cluster.good.get("reset_hold", 1) < 1:
+        reader.warnings.append(
+            "With a reset_hold under 1, a few lost probes are enough to reset live connections."
+        )
     secrets = []
     for key in ("key_file", "second_key_file"):
         if key in cluster.good:

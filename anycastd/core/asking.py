@@ -3,6 +3,9 @@
 The first stray of a connection opens a case, and later ones wait in it. Cases are gathered into a
 round, which goes to every synced peer as one batch. A case ends with the first yes, or with the
 round.
+
+That a peer is down is old news: it, or this node's own link, may have come back a moment ago. So
+before a denial that passes over such a peer, it is probed once more.
 """
 
 import itertools
@@ -21,6 +24,7 @@ ASKS_PER_SECOND_AND_PREFIX = 500
 OFFERS_PER_SECOND = 10_000  # to peers that have not said yes
 OFFERS_PER_SECOND_AND_PREFIX = 4000
 PATIENCE = 1.0  # seconds, for the answers of a round
+PROBE_PATIENCE = 0.35  # for the answer to that last probe
 MAX_KEPT = 8192  # segments
 MAX_FOLLOWERS = 64  # in one case; the oldest makes room
 MAX_ROUND = 1024  # questions
@@ -28,6 +32,7 @@ MAX_OPEN_ROUNDS = 32  # then cases wait, and make the next one larger
 
 # Seconds between rounds, each of which costs a frame for every peer.
 _LEAST_GAP, _GAP_BY_PEER = 0.01, 0.001
+_PROBE_GAP = 0.1
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,12 @@ class Denied:
     strays: tuple[Stray, ...]
 
 
-Step = Ask | Offer | Denied
+@dataclass(frozen=True)
+class Probe:
+    """The peers that are down by silence."""
+
+
+Step = Ask | Offer | Denied | Probe
 
 
 @dataclass
@@ -68,6 +78,7 @@ class _Round:
     cases: list[_Case]
     deadline: float
     awaited: set[int]
+    unsure: tuple[int, ...]  # they had each segment when it came
     heard: set[int] = field(default_factory=set)
 
 
@@ -89,10 +100,14 @@ class Inquiry:
         self._gathered: list[_Case] = []
         self._rounds: dict[int, _Round] = {}  # oldest first
         self._ids = itertools.count(1)
-        self._next_round = float("-inf")
+        self._next_round = self._next_probe = float("-inf")
+        self._some_are_silent = False
+        self._unprobed: list[_Round] = []  # denied, but for the last probe
+        self._probed: deque[_Round] = deque()
 
-    def follow(self, states: Mapping[int, State]) -> None:
-        """Takes the state of every peer, by slot."""
+    def follow(self, states: Mapping[int, State], *, some_are_silent: bool) -> None:
+        """Takes the state of every peer, by slot, and whether any is down without a goodbye."""
+        self._some_are_silent = some_are_silent
         self._synced = tuple(slot for slot, state in states.items() if state is State.SYNCED)
         self._unsure = tuple(
             slot for slot, state in states.items() if state in (State.DEGRADED, State.LOST)
@@ -105,7 +120,14 @@ class Inquiry:
         return min(
             self._next_round if self._has_round else float("inf"),
             oldest.deadline if oldest else float("inf"),
+            self._next_probe if self._unprobed else float("inf"),
+            self.probe_deadline,
         )
+
+    @property
+    def probe_deadline(self) -> float:
+        """From then on, `advance` needs the peers' very latest states."""
+        return self._probed[0].deadline if self._probed else float("inf")
 
     @property
     def _has_round(self) -> bool:
@@ -121,11 +143,20 @@ class Inquiry:
     def advance(self, now: float) -> Iterator[Step]:
         for id_ in [id_ for id_, each in self._rounds.items() if each.deadline <= now]:
             yield from self._end_round(now, id_)
+        while now >= self.probe_deadline:
+            yield from self._conclude(now, self._probed.popleft())
+        if self._unprobed and now >= self._next_probe:
+            self._next_probe = now + _PROBE_GAP
+            for round_ in self._unprobed:
+                round_.deadline = now + PROBE_PATIENCE
+            self._probed += self._unprobed
+            self._unprobed = []
+            yield Probe()
         if self._has_round and now >= self._next_round:
             cases, self._gathered = self._gathered[:MAX_ROUND], self._gathered[MAX_ROUND:]
             self._next_round = now + max(_LEAST_GAP, _GAP_BY_PEER * len(self._synced))
             id_ = next(self._ids)
-            self._rounds[id_] = _Round(cases, now + PATIENCE, set(self._synced))
+            self._rounds[id_] = _Round(cases, now + PATIENCE, set(self._synced), self._unsure)
             if self._synced:
                 yield Ask(id_, self._synced, tuple(case.stray.question for case in cases))
             else:
@@ -175,15 +206,24 @@ class Inquiry:
 
     def _end_round(self, now: float, id_: int) -> Iterator[Step]:
         round_ = self._rounds.pop(id_)
+        is_denied = self._have_all_spoken(round_) and not all(c.is_claimed for c in round_.cases)
+        if is_denied and self._some_are_silent:
+            self._unprobed.append(round_)
+        else:
+            yield from self._conclude(now, round_)
+
+    def _have_all_spoken(self, round_: _Round) -> bool:
+        return not self._unsure and round_.heard.issuperset(self._synced)
+
+    def _conclude(self, now: float, round_: _Round) -> Iterator[Step]:
         cases = [case for case in round_.cases if case.is_open]
         for case in cases:
             self._close(case)
         cases = [case for case in cases if not case.is_claimed]
-        silent = [slot for slot in (*self._synced, *self._unsure) if slot not in round_.heard]
-        if silent or self._unsure:
+        if not self._have_all_spoken(round_):
             self._counters["resets_withheld"] += len(cases)
-            # Those that were unsure all along had each segment when it came.
-            untold = [slot for slot in silent if slot in round_.awaited or slot in self._synced]
+            told = round_.heard.union(round_.unsure)
+            untold = [slot for slot in (*self._synced, *self._unsure) if slot not in told]
             strays = [stray for case in cases for stray in (case.stray, *case.followers)]
             yield from self._offer(now, untold, strays)
         elif cases:

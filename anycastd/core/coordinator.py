@@ -11,7 +11,7 @@ from typing import Protocol
 
 from anycastd.core import peers
 from anycastd.core.announcer import REVIEW_INTERVAL, Announcer
-from anycastd.core.asking import Ask, Denied, Inquiry, Offer, Step
+from anycastd.core.asking import Ask, Denied, Inquiry, Offer, Probe, Step
 from anycastd.core.directory import Directory
 from anycastd.core.flows import Stray
 from anycastd.core.kernel import Tables, Wire
@@ -58,6 +58,8 @@ class Coordinator:
         self._answers = dict(tables.probe_answers())
         self._chores: deque[Iterator[None]] = deque()  # a sweep, a review, one for each peer
         self._abandoning: set[str] = set()
+        self._unroutable: set[str] = set()  # peers to which the last probe could not be sent
+        self._silent: list[str] = []  # peers that are down, and have said no goodbye
         self._ticks = 0
         self._next_tick = self._next_review = self._next_sweep = float("-inf")
         self._now = float("-inf")
@@ -84,6 +86,11 @@ class Coordinator:
             # Without drift, and yet after a stall each probe gets its time.
             self._next_tick = max(self._next_tick, now - _MOST_LATENESS) + peers.PROBE_INTERVAL
             self._tick(now)
+        if now >= self._inquiry.probe_deadline:
+            for name in sorted(self._unroutable):
+                self._probe(name)
+            self._read_answers()
+            self._review_states()
         self._take(self._inquiry.advance(now))
         if self._chores:
             chore = self._chores.popleft()
@@ -112,8 +119,8 @@ class Coordinator:
             case events.Connected() | events.Disconnected():
                 peer.takes_questions = isinstance(event, events.Connected)
             case events.Started(name):
-                peer.started()
-                self._wire.probe(self._slots[name], full_size=False)
+                peer.reprieve()
+                self._probe(name)
             case events.Left():
                 peer.said_goodbye()
         self._read_answers()
@@ -128,7 +135,7 @@ class Coordinator:
             peer.probed(full_size_too=full_size_too)
             if peer.drops_full_size and not dropped_full_size:
                 log.warning("The way to %s drops packets of tunnel_mtu bytes: set it lower.", name)
-            self._wire.probe(self._slots[name], full_size=False)
+            self._probe(name)
             if full_size_too:
                 self._wire.probe(self._slots[name], full_size=True)
         self._review_states()
@@ -142,6 +149,14 @@ class Coordinator:
         if now >= self._next_sweep:
             self._next_sweep = float("inf")
             self._chores.append(self._sweep(now))
+
+    def _probe(self, name: str) -> None:
+        if not self._wire.probe(self._slots[name], full_size=False):
+            self._unroutable.add(name)
+        elif name in self._unroutable:  # its silence was this host's doing
+            self._unroutable.remove(name)
+            if not self.peers[name].has_left:
+                self.peers[name].reprieve()
 
     def _abandon(self, name: str) -> None:
         def drop(steps: Iterator[None]) -> Iterator[None]:
@@ -171,28 +186,32 @@ class Coordinator:
                 peer.answered_full_size()
 
     def _review_states(self) -> None:
+        silent, self._silent = self._silent, []
         has_changed = False
         for name, peer in self.peers.items():
             peer.is_caught_up = self.member.mirrors[name].is_current
             before, state = self.states[name], peer.state
+            if state is State.DOWN and not peer.has_left:
+                self._silent.append(name)
             if state is before:
                 continue
             has_changed, self.states[name] = True, state
-            level = (
-                logging.WARNING if before is State.SYNCED or state is State.DOWN else logging.INFO
+            is_worse = before is State.SYNCED or state is State.DOWN
+            why = f": {peer.trouble}" if peer.trouble else ""
+            log.log(
+                logging.WARNING if is_worse else logging.INFO, "Peer %s is %s%s.", name, state, why
             )
-            log.log(level, "Peer %s is %s.", name, state)
             if state is State.DOWN:
                 self._abandon(name)
             elif before in (State.LOST, State.DOWN):
                 self.links.hurry(name)
-        if has_changed:
+        if has_changed or silent != self._silent:
             self._follow_states()
 
     def _follow_states(self) -> None:
         by_slot = {self._slots[name]: state for name, state in self.states.items()}
         self._tables.set_down([slot for slot, state in by_slot.items() if state is State.DOWN])
-        self._inquiry.follow(by_slot)
+        self._inquiry.follow(by_slot, some_are_silent=bool(self._silent))
 
     def _take(self, steps: Iterable[Step]) -> None:
         for step in steps:
@@ -203,16 +222,13 @@ class Coordinator:
                             self.counters["asks_unsent"] += len(questions)
                 case Offer(slot, packet):
                     self._wire.offer(slot, packet)
+                case Probe():
+                    for name in self._silent:
+                        self._probe(name)
                 case Denied(strays):
                     self._reset(strays)
 
     def _reset(self, strays: Sequence[Stray]) -> None:
-        if down := [name for name, state in self.states.items() if state is State.DOWN]:
-            self._read_answers()  # which may have come since the last tick
-            self._review_states()
-            if any(self.states[name] is not State.DOWN for name in down):
-                self.counters["resets_withheld"] += len(strays)
-                return
         fits = self._tables.judge([stray.question for stray in strays])
         for stray, fit in zip(strays, fits, strict=True):
             if fit:

@@ -49,7 +49,8 @@ class Tables(Protocol):
 class Wire(Protocol):
     """A packet that cannot be sent is counted and lost."""
 
-    def probe(self, slot: int, *, full_size: bool) -> None: ...
+    def probe(self, slot: int, *, full_size: bool) -> bool:
+        """Returns whether the host could send it."""
 
     def offer(self, slot: int, packet: bytes) -> None: ...
 

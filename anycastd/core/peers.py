@@ -53,6 +53,15 @@ class Peer:
         """Small probes pass, and those of the tunnel's full size do not."""
         return self._full_size_unanswered > _FULL_SIZE_FAILS_AFTER
 
+    @property
+    def trouble(self) -> str | None:
+        """With its tunnel, in words for a person."""
+        if self.has_left:
+            return "it said goodbye"
+        if self.state in (State.LOST, State.DOWN):
+            return "probes through the tunnel (GRE) get no answer"
+        return "probes of tunnel_mtu bytes get no answer" if self.drops_full_size else None
+
     def probed(self, *, full_size_too: bool) -> None:
         """The probe before now counts as unanswered, if it is. A late answer still mends that."""
         self._unanswered += self._awaits_answer
@@ -73,7 +82,8 @@ class Peer:
     def said_goodbye(self) -> None:
         self._goodbye_left, self._has_left = _GOODBYE_PROBES, True
 
-    def started(self) -> None:
-        """Its daemon has. It may own connections already, so it gets a whole `reset_hold` anew."""
+    def reprieve(self) -> None:
+        """There is reason to think that it is back, so it gets a whole `reset_hold` anew."""
         if self.state is State.DOWN:
-            self._goodbye_left, self._unanswered, self._has_answered = 0, 0, False
+            self._goodbye_left = self._unanswered = 0
+            self._has_answered = self._has_left = False

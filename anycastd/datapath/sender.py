@@ -1,6 +1,5 @@
 """The packets that the daemon itself sends: through the tunnel, and resets to clients."""
 
-import contextlib
 import errno
 import socket
 import struct
@@ -15,6 +14,8 @@ _SO_SNDBUFFORCE = 32
 _IP_PKTINFO = 8
 _FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 
+# Not a full buffer, which comes and goes.
+_NO_WAY = {errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENETDOWN, errno.EINVAL, errno.EPERM}
 _DROPPED_BY_ERROR = {
     errno.EMSGSIZE: "dropped_too_big",
     errno.ENETUNREACH: "dropped_no_route",
@@ -47,13 +48,16 @@ class Sender:
         key = self._role.tunnel_key | gre.OFFERED
         self._counters[self._tunnel_to(slot, packet, key) or "tunnel_offered"] += 1
 
-    def probe(self, slot: int, *, full_size: bool) -> None:
+    def probe(self, slot: int, *, full_size: bool) -> bool:
         peer, socket_address = self._peers[slot]
         packet = gre.probe(
             self._local, peer, self._role.tunnel_key, self._mtu if full_size else None
         )
-        with contextlib.suppress(OSError):  # it will count as unanswered
+        try:
             self._tunnel.sendto(packet, socket_address)
+        except OSError as error:
+            return error.errno not in _NO_WAY
+        return True
 
     def send_reset(self, packet: bytes) -> None:
         # Routing does not read our header, and a host may route by the service's address.

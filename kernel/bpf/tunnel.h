@@ -95,12 +95,12 @@ static __always_inline __u32 wire_length(struct __sk_buff *skb, const struct seg
 	return seg->l4 - seg->l3 + seg->header_length + payload;
 }
 
-static __always_inline int redirect_to(struct __sk_buff *skb, __u32 l3, const struct peer *peer)
+static __always_inline int redirect_to(struct __sk_buff *skb, __u32 l3, __u32 ifindex)
 {
 	/* The redirect wants an Ethernet header to replace, whatever is in it. */
 	if (!l3 && bpf_skb_change_head(skb, ETHERNET_LEN, 0))
 		return drop(DROPPED_KERNEL_ERROR);
-	return bpf_redirect_neigh(peer->ifindex, NULL, 0, 0);
+	return bpf_redirect_neigh(ifindex, NULL, 0, 0);
 }
 
 static __noinline int send_to_peer(struct __sk_buff *skb, const struct segment *seg,
@@ -122,7 +122,7 @@ static __noinline int send_to_peer(struct __sk_buff *skb, const struct segment *
 	    store_received(skb, seg->l3 + tunnel_overhead() - sizeof(gre), &gre))
 		return drop(DROPPED_KERNEL_ERROR);
 	count(TUNNEL_SENT);
-	return redirect_to(skb, seg->l3, peer);
+	return redirect_to(skb, seg->l3, peer->ifindex);
 }
 
 /* Turns a probe round, or notes an answer. Being answered here, it needs no daemon. */
@@ -142,12 +142,11 @@ static __noinline int meet_probe(struct __sk_buff *skb, const struct segment *ou
 	if (probe.kind != PROBE_QUESTION ||
 	    outer->l4 - outer->l3 != ip_header_length(settings.tunnel_family))
 		return drop(DROPPED_MALFORMED);
-	if (!peer->ifindex)
-		return drop(DROPPED_NO_ROUTE);
 	probe.kind = PROBE_ANSWER;
 	if (store_received(skb, at, &probe) || write_outer(skb, outer->l3, peer, outer->end - outer->l4))
 		return drop(DROPPED_KERNEL_ERROR);
-	return redirect_to(skb, outer->l3, peer);
+	/* A route that has just come back may be news to the daemon. */
+	return redirect_to(skb, outer->l3, peer->ifindex ?: skb->ifindex);
 }
 
 static __always_inline bool is_our_key(__be32 key)

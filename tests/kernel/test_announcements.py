@@ -110,7 +110,9 @@ def test_restarted_daemons_recover_what_happened_meanwhile(lab, paris, tokyo, ru
     sockets.forget(goes[1])
     lab.pin(tokyo)
     assert_works(*stays)  # with no daemon at all
-    running.start("bpf")
+    running.start("bpf", [tokyo])
+    assert set(kernel_map(tokyo, "learned").keys()) == before
+    running.start("bpf", [paris])
 
     await_tables(running, paris, tokyo, 2)
     assert len(before & set(kernel_map(tokyo, "learned").keys())) == 1

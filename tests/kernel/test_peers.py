@@ -1,11 +1,15 @@
 """The four states of a peer, the sync port, and replacing the key."""
 
+import re
 import signal
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sockets
 from sockets import accept, assert_works, connect, listen, transfer
+from wire import Puppet
 
 from netns_lab import LabError
 from netns_lab.host import run, wait_until
@@ -28,8 +32,7 @@ def await_peer(cluster, node, state, problem=""):
 
 
 def history(cluster, node):
-    lines = cluster.log(node).splitlines()
-    return [line.split()[-1].rstrip(".") for line in lines if " Peer " in line]
+    return re.findall(r"Peer \S+ is (\w+)", cluster.log(node))
 
 
 @pytest.mark.parametrize("tunnel_family", [4, 6])
@@ -42,11 +45,11 @@ def test_a_peer_goes_through_all_four_states(lab, paris, tokyo, tunnel_family):
     wait_until(lambda: cluster.status(tokyo)["learned"], "the announcement")
 
     cluster.stop(paris, signal.SIGKILL)
-    await_peer(cluster, tokyo, "degraded", "sync: connection refused")
+    await_peer(cluster, tokyo, "degraded", "sync to port 7473: connection refused")
     status = cluster.status(tokyo)
     assert (status["synced"], status["learned"]) == (False, 1)
     with lab.partitioned(paris):
-        await_peer(cluster, tokyo, "down", "probes through the tunnel get no answer")
+        await_peer(cluster, tokyo, "down", "probes through the tunnel (GRE) get no answer")
         wait_until(lambda: not cluster.status(tokyo)["learned"], "its announcement to go")
     await_peer(cluster, tokyo, "degraded")
     cluster.start("bpf", [paris])
@@ -122,6 +125,7 @@ def test_strangers_on_the_sync_port_cost_only_their_own_connections(lab, paris, 
     callers[-1].sendall(b"GET / HTTP/1.1\r\n\r\n")
     wait_until(lambda: running.counters(paris)["sync_strangers"] == 610, "all to be turned away")
     assert callers[0].recv(1, socket.MSG_DONTWAIT) == callers[-2].recv(1) == b""
+    assert running.log(paris).count("192.0.2.2 calls the sync port") == 1
     assert "(sync_strangers rose by" in running.log(paris)
     assert history(running, paris)[-1] == "synced"
     assert history(running, paris).count("synced") == history(running, tokyo).count("synced") == 1
@@ -172,3 +176,57 @@ def test_a_peer_whose_tunnel_alone_failed_leaves_nothing_behind(lab, paris, toky
     wait_until(lambda: running.status(tokyo)["learned"], "the announcement")
     running.stop(paris)
     wait_until(lambda: not running.status(tokyo)["learned"], "it to go")
+
+
+@pytest.mark.parametrize("outage", ["link", "route", "silence"])
+def test_a_node_that_was_cut_off_resets_nothing_when_it_comes_back(
+    lab, paris, tokyo, running, outage
+):
+    """It takes every peer for down, and meets their strays before its next probe is due."""
+    listener = listen(paris, 4)
+    client, server = connect(lab, 4), accept(listener)
+    puppet = Puppet(lab, 4)
+    puppet.syn()
+    puppet.send(puppet.ack())
+    assert accept(listener)
+    lab.pin(tokyo)
+    if outage == "silence":
+        lab.cut(tokyo)
+    else:
+        tokyo.ip("link set eth0 down" if outage == "link" else "route del default")
+    await_peer(running, tokyo, "down")
+
+    def keep_sending():
+        """So that segments come in the very first moment."""
+        for _ in range(150):
+            puppet.send(segment)
+            time.sleep(0.01)
+
+    segment = puppet.ack()
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(keep_sending)
+        if outage == "silence":
+            lab.mend(tokyo)
+        else:
+            tokyo.ip("link set eth0 up")
+            wait_until(lambda: running.counters(tokyo)["asks"], "a stray, before the route is back")
+            tokyo.ip("route add default via 10.0.2.1")
+        sending.result()
+    await_peer(running, tokyo, "synced")
+    assert_works(client, server)
+    assert not lab.wire().resets
+
+
+def test_a_node_that_its_peers_do_not_know_is_told_so(lab, paris, tokyo, cluster):
+    whole = cluster.file.read_text()
+    cluster.file.write_text(whole.rpartition("[[node]]")[0])
+    cluster.start("bpf", [paris])
+    cluster.file.write_text(whole)
+    cluster.start("bpf", [tokyo])
+    await_peer(cluster, tokyo, "lost", "does its file have our address")
+    assert "10.0.2.2 calls the sync port" in cluster.log(paris)
+
+
+def test_a_node_says_that_it_has_lost_its_address(paris, running):
+    paris.ip("address del 10.0.1.2/24 dev eth0")
+    wait_until(lambda: "this node's address, has left" in running.log(paris), "the warning")

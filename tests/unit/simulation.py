@@ -11,6 +11,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from ipaddress import ip_address, ip_network
 
+from anycastd.core import asking
 from anycastd.core.coordinator import Coordinator
 from anycastd.core.decision import Action, View, decide
 from anycastd.core.flows import FLOW_LENGTH, Stray, flow_of
@@ -41,6 +42,7 @@ class Connection:
     sent: int = 0
     has_client: bool = True
     acks: set = field(default_factory=set)
+    strayed: dict = field(default_factory=dict)  # from a node and an ACK number to times
     delivered: int = 0
 
     def segment(self):
@@ -101,6 +103,7 @@ class Node:
         elif action is Action.FORWARD:
             world.send(self, slot, lambda peer: peer.receive(packet, hops + 1))
         elif action is Action.ASK and self.daemon:
+            connection.strayed.setdefault((self, segment.ack), []).append(world.now)
             self.daemon.call(lambda it: it.on_stray(world.now, Stray.of(packet, segment)))
 
     def close(self, connection):
@@ -157,6 +160,7 @@ class Node:
 
         if not full_size:
             self.world.send(self, slot, lambda peer: self.world.send(peer, self.slot, note_answer))
+        return True
 
     def offer(self, slot, packet):
         self.world.seen["offers"] += 1
@@ -166,7 +170,7 @@ class Node:
         reset = parse_segment(packet)
         for connection in self.world.connections:
             if connection.port == reset.destination_port and reset.seq in connection.acks:
-                self.world.reset(connection, by=self)
+                self.world.reset(connection, self, connection.strayed.get((self, reset.seq), []))
 
 
 class Daemon:
@@ -269,7 +273,7 @@ class Stream:
                 for event in sink.receive(data):
                     daemon.tell(event)
             except ProtocolError as error:
-                if "its keys were dropped" not in str(error):
+                if "taken for down" not in str(error):
                     raise
                 self.end()
             daemon.call(lambda _: self.pump())
@@ -396,21 +400,23 @@ class World:
             connection.owner.close(connection)
             connection.has_client &= self.rng.random() < 0.5  # else its owner just forgot it
 
-    def reset(self, connection, by):
+    def reset(self, connection, by, arrivals):
         if connection.has_client and connection.has_server:
-            self.require(self.was_out_of_reach(connection.owner, by), "a live connection was reset")
+            self.require(
+                any(self.was_out_of_reach(connection.owner, by, when) for when in arrivals),
+                "a live connection was reset",
+            )
             self.seen["live resets in long partitions"] += 1
         self.seen["dead resets"] += connection.has_client and not connection.has_server
         connection.has_client = False
 
-    def was_out_of_reach(self, owner, by):
-        """Cut off for reset_hold, and not back for as long as the next probe takes."""
-        if owner is by:
+    def was_out_of_reach(self, owner, by, arrival):
+        """Cut off for reset_hold by now, and still so when the segment came."""
+        if owner is by or arrival < self.now - 2 * asking.PATIENCE:
             return False
         pair = frozenset((owner, by))
-        hold, lag = self.hold - self.latency[pair], 0.5 + 2 * self.latency[pair]
         return any(
-            start + hold <= min(end, self.now) and self.now <= end + lag
+            start + self.hold - self.latency[pair] <= min(end, self.now) and arrival <= end
             for start, end in self.cuts[pair]
         )
 

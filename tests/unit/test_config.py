@@ -223,3 +223,8 @@ def test_a_second_key(save, tmp_path):
 
     (tmp_path / "next.key").write_bytes((tmp_path / "cluster.key").read_bytes())
     assert "the same key" in config.load(path).warnings[0]
+
+
+def test_a_very_short_reset_hold_draws_a_warning(save):
+    [warning] = config.load(save(SOUND.replace("reset_hold = 5", "reset_hold = 0.5"))).warnings
+    assert "lost probes" in warning

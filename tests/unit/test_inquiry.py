@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from anycastd.core import asking
-from anycastd.core.asking import Ask, Denied, Inquiry, Offer
+from anycastd.core.asking import Ask, Denied, Inquiry, Offer, Probe
 from anycastd.core.flows import Stray
 from anycastd.core.peers import State
 from anycastd.core.segment import ACK, RST, Segment
@@ -25,8 +25,8 @@ class Desk:
         self.inquiry = Inquiry(self.counters, salt=0x9E3779B97F4A7C15)
         self.follow(*states)
 
-    def follow(self, *states):
-        self.inquiry.follow(dict(enumerate(states, 1)))
+    def follow(self, *states, silent=False):
+        self.inquiry.follow(dict(enumerate(states, 1)), some_are_silent=silent)
 
     def submit(self, *strays):
         return [step for each in strays for step in self.inquiry.submit(self.now, each)]
@@ -82,6 +82,18 @@ def test_and_one_that_comes_back_meanwhile():
     [ask] = desk.advance()
     desk.follow(SYNCED, SYNCED)
     assert desk.answer(1, ask, False) == [Offer(2, stray().packet)]
+
+
+@pytest.mark.parametrize("then", [DOWN, DEGRADED])
+def test_a_peer_that_is_down_by_silence_is_probed_once_more(then):
+    desk = Desk()
+    desk.follow(SYNCED, DOWN, silent=True)
+    desk.submit(stray())
+    [ask] = desk.advance()
+    assert (desk.answer(1, ask, False), desk.advance()) == ([], [Probe()])
+    desk.follow(SYNCED, then, silent=then is DOWN)
+    assert desk.advance() == [Denied((stray(),)) if then is DOWN else Offer(2, stray().packet)]
+    assert desk.now == asking.PROBE_PATIENCE
 
 
 def test_a_no_holds_only_for_that_very_segment_and_the_latest_is_asked_about_next():

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 from simulation import Violation, World
 
+from anycastd.core import asking
 from anycastd.core.announcer import Announcer
 from anycastd.core.asking import Denied, Inquiry
 
@@ -44,6 +45,11 @@ def test_a_seed_gives_one_history():
 def test_without_asking_live_connections_are_reset(monkeypatch):
     monkeypatch.setattr(Inquiry, "submit", lambda self, now, stray: iter([Denied((stray,))]))
     assert sum("a live connection was reset" in each for each in violations(100)) > 90
+
+
+def test_without_the_last_probe_they_are_reset_just_after_a_partition(monkeypatch):
+    monkeypatch.setattr(asking, "PROBE_PATIENCE", 0)
+    assert any("a live connection was reset" in each for each in violations(200))
 
 
 def test_without_the_sweep_the_tables_do_not_converge(monkeypatch):

@@ -135,7 +135,7 @@ def test_an_abandoned_copy_ends_its_stream_and_spares_what_the_next_brings():
     dropping = b.mirrors["a"].abandon()
     assert next(dropping)
     old.dialer.beat()
-    with pytest.raises(ProtocolError, match="its keys were dropped"):
+    with pytest.raises(ProtocolError, match="taken for down"):
         old.settle()
     Pipe(a, b).settle()
     assert not any(dropping)
@@ -295,5 +295,5 @@ def test_every_history_converges():
     seen = Counter()
     for seed in range(1000):
         history(seed, seen)
-    assert seen.keys() == {"snapshots", "its keys were dropped, or a newer stream has taken over"}
+    assert seen.keys() == {"snapshots", "the dialer was taken for down, or has a newer stream"}
     assert min(seen.values()) > 1000
