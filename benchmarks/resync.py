@@ -3,10 +3,12 @@ the method and the figures.
 """
 
 import contextlib
+import functools
 import multiprocessing
 import resource
 import signal
 import socket
+import statistics
 import struct
 import sys
 import threading
@@ -35,6 +37,7 @@ MOST_RATIO = 15  # of the times, for ten times the connections
 _TCP_REPAIR = 19
 _MOST_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 _BY_HOLDER = min(_MOST_FILES - 512, 50_000)  # sockets in one process
+_ROUNDS = 3
 _POLL = 0.005  # seconds
 
 
@@ -108,7 +111,8 @@ def measure(count: int) -> dict[str, float]:
         cluster = Cluster(lab)
         cluster.start("bpf")
         empty = {node: _peak_memory(node) for node in lab.nodes}
-        cluster.stop(owner, signal.SIGKILL)
+        kill = functools.partial(cluster.stop, how=signal.SIGKILL)
+        kill(owner)
         cluster.teardown(peer)
         figures: dict[str, float] = {"longest stall, s": 0}
 
@@ -124,11 +128,18 @@ def measure(count: int) -> dict[str, float]:
 
         with _connections(owner, count):
             cluster.start("bpf", lab.nodes)
-            figures["both start, the peer empty, s"] = time_until(is_synced)
-            for role, node in (("owner", owner), ("peer", peer)):
-                cluster.stop(node, signal.SIGKILL)
-                cluster.start("bpf", [node])
-                figures[f"the {role} restarts, s"] = time_until(is_synced)
+            time_until(is_synced)
+            for name, node, end in (
+                ("a new peer starts, s", peer, cluster.teardown),
+                ("the peer restarts, s", peer, kill),
+                ("the owner restarts, s", owner, kill),
+            ):
+                times = []
+                for _ in range(_ROUNDS):
+                    end(node)
+                    cluster.start("bpf", [node])
+                    times.append(time_until(is_synced))
+                figures[name] = statistics.median(times)
             swept = time.monotonic() + 1.5 * SWEEP_INTERVAL
             time_until(lambda *_: time.monotonic() > swept)
             for role, node in (("owner", owner), ("peer", peer)):

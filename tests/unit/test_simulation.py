@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 
 import pytest
-from simulation import Violation, World
+from simulation import STORM, Connection, Violation, World
 
 from anycastd.core import asking
 from anycastd.core.announcer import Announcer
@@ -55,3 +55,22 @@ def test_without_the_last_probe_they_are_reset_just_after_a_partition(monkeypatc
 def test_without_the_sweep_the_tables_do_not_converge(monkeypatch):
     monkeypatch.setattr(Announcer, "sweep", lambda self: iter(()))
     assert len(violations(50)) > 10
+
+
+def test_a_route_that_comes_back_just_before_a_reset_prevents_it():
+    world = World(0)
+    for node in world.nodes:
+        node.start()
+    owner, cut_off = world.nodes[:2]
+    cut_off.probe = lambda slot, full_size: False
+    world.run_until(STORM)
+    assert set(cut_off.daemon.it.states.values()) == {"down"}
+
+    world.connections.append(connection := Connection(owner, port=1000, isn=0))
+    owner.sockets[connection.flow] = connection
+    world.transmit(connection, cut_off)
+    world.run_until(STORM + asking.PROBE_PATIENCE - 0.0001)
+    del cut_off.probe
+    world.run_until(STORM + 2)
+    assert connection.has_client
+    assert cut_off.daemon.it.counters["asks"]
