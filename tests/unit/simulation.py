@@ -477,6 +477,7 @@ class World:
     def check_service(self):
         """Every live connection is served from every node, and every dead one is reset."""
         clients = [each for each in self.connections if each.has_client]
+        overruns = self.overruns()
         for round_ in ("first", "second"):
             asks = sum(node.daemon.it.counters["asks"] for node in self.nodes)
             for connection in clients:
@@ -490,7 +491,12 @@ class World:
                     each.delivered == len(self.nodes) * each.has_server, "segments were lost"
                 )
             asked = sum(node.daemon.it.counters["asks"] for node in self.nodes) - asks
-            self.require(round_ == "first" or not asked, "the hints did not mend")
+            # A snapshot does not say which keys were repeated, so that takes another ask.
+            may_ask = round_ == "first" or self.overruns() > overruns
+            self.require(may_ask or not asked, "the hints did not mend")
+
+    def overruns(self):
+        return sum(node.daemon.member.journal.overruns for node in self.nodes)
 
 
 def holds_just(table, keys):
