@@ -46,7 +46,7 @@ def listening(role: Role) -> Iterator[socket.socket]:
 
 
 def _stream_socket(role: Role) -> socket.socket:
-    made = socket.socket(network.socket_family(role.node.local_address))
+    made = socket.socket(network.SOCKET_FAMILIES[role.node.local_address.version])
     network.allow_any_address(made)
     return made
 
@@ -127,7 +127,7 @@ class Peering:
                 for slot, peer in self._role.peers.items()
             ],
             "announced": len(coordinator.member.journal),
-            "learned": len(coordinator.directory),
+            "learned": coordinator.member.mirrored(),
         }
 
     def _problem(self, name: str) -> str | None:

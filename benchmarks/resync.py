@@ -29,12 +29,12 @@ from netns_lab import Lab, Layout
 from netns_lab.host import Host, wait_until
 from netns_lab.product import Cluster, run_dir
 from netns_lab.topology import VIP
+from netns_lab.traffic import TCP_REPAIR
 
 SIZES = (100_000, 1_000_000)
 MOST_SECONDS, MOST_BYTES, MOST_STALL = 10, 300, 0.1
 MOST_RATIO = 15  # of the times, for ten times the connections
 
-_TCP_REPAIR = 19
 _MOST_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 _BY_HOLDER = min(_MOST_FILES - 512, 50_000)  # sockets in one process
 _ROUNDS = 3
@@ -52,7 +52,7 @@ def _hold_sockets(node: Host, numbers: range, made: Event) -> None:
     sockets, flows = [], []
     for address, port in map(_client, numbers):
         sockets.append(each := socket.socket())
-        each.setsockopt(socket.IPPROTO_TCP, _TCP_REPAIR, 1)
+        each.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, 1)
         each.bind((VIP[4], 80))
         each.connect((address, port))
         ends = (socket.inet_aton(address), socket.inet_aton(VIP[4]), port, 80)

@@ -16,6 +16,7 @@ from netns_lab import servers
 from netns_lab.topology import VIP, Lab
 
 MIB = 1 << 20
+TCP_REPAIR = 19  # the socket option
 PATIENCE = 90  # seconds for one transfer
 
 _PARALLEL_CONNECTIONS = 100
@@ -36,6 +37,12 @@ class Tally:
 
 def url(family: int, path: str) -> str:
     return f"http://{VIP[4]}{path}" if family == 4 else f"http://[{VIP[6]}]{path}"
+
+
+def forget(connection: socket.socket) -> None:
+    """Closes without a word to the other end."""
+    connection.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, 1)
+    connection.close()
 
 
 def curl(lab: Lab, patience: int, *arguments: str) -> subprocess.Popen[bytes]:

@@ -47,8 +47,11 @@ class Member:
         for name in sorted(self.roster.keys() - {self.name}):
             self.mirrors.setdefault(name, Mirror())
 
+    def mirrored(self) -> int:
+        return sum(map(len, self.mirrors.values()))
+
     def room(self) -> int:
-        return self.max_mirrored - sum(map(len, self.mirrors.values()))
+        return self.max_mirrored - self.mirrored()
 
     def hello(self) -> frames.Hello:
         return frames.Hello(frames.VERSION, self.name, self.slots, self.roster, self.incarnation)

@@ -7,13 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 from anycastd.core.ranges import RangePlan
 from netns_lab.topology import SYNC_PORT, VIP
+from netns_lab.traffic import TCP_REPAIR
+from netns_lab.traffic import forget as forget
 
 AF = {4: socket.AF_INET, 6: socket.AF_INET6}
 PLAN = RangePlan(16)
 PORT = 80
 PATIENCE = 20
 
-TCP_REPAIR, TCP_REPAIR_QUEUE, TCP_QUEUE_SEQ = 19, 20, 21
+TCP_REPAIR_QUEUE, TCP_QUEUE_SEQ = 20, 21
 RECEIVE_QUEUE, SEND_QUEUE = 1, 2
 
 
@@ -99,12 +101,6 @@ def conjure(host, family, client, port, window):
 
 def abort(connection):
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    connection.close()
-
-
-def forget(connection):
-    """Closes without a word to the peer."""
-    connection.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, 1)
     connection.close()
 
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 
 from anycastd.core.budget import Budget
 from anycastd.core.flows import Stray
+from anycastd.core.kernel import BATCH
 from anycastd.core.peers import State
 from anycastd.core.ranges import SPACE
 from anycastd.core.segment import RST
@@ -27,7 +28,7 @@ PATIENCE = 1.0  # seconds, for the answers of a round
 PROBE_PATIENCE = 0.35  # for the answer to that last probe
 MAX_KEPT = 8192  # segments
 MAX_FOLLOWERS = 64  # in one case; the oldest makes room
-MAX_ROUND = 1024  # questions
+MAX_ROUND = BATCH  # questions; a kernel judges a round in one call
 MAX_OPEN_ROUNDS = 32  # then cases wait, and make the next one larger
 
 # Seconds between rounds, each of which costs a frame for every peer.

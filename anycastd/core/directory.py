@@ -16,9 +16,6 @@ class Directory:
         self._tables = tables
         self._counters = counters
 
-    def __len__(self) -> int:
-        return sum(map(len, self._member.mirrors.values()))
-
     def recover(self) -> Iterator[None]:
         """Takes over what an earlier daemon learned, for the peers' snapshots to correct."""
         member = self._member

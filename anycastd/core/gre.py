@@ -38,13 +38,16 @@ def largest_mss(tunnel_mtu: int, outer_family: int, inner_family: int) -> int:
 
 def encapsulate(inner: bytes, source: bytes, destination: bytes, key: int) -> bytes:
     """Wraps an IP packet for the way between two packed addresses, outer IP header included."""
-    payload = _GRE.pack(_KEY_PRESENT, _ETHERTYPES[inner[0] >> 4], key) + inner
-    return headers.wrap(payload, _PROTOCOL, source, destination)
+    return _wrap(inner, _ETHERTYPES[inner[0] >> 4], source, destination, key)
 
 
 def probe(source: bytes, destination: bytes, key: int, padded_to: int | None = None) -> bytes:
     """A packet that the peer's kernel sends back. A full-size one is padded to the tunnel's MTU."""
     body = bytes([_PROBE_QUESTION, padded_to is not None])
     body = body.ljust((padded_to or 0) - overhead(4 if len(source) == 4 else 6), b"\0")
-    payload = _GRE.pack(_KEY_PRESENT, _ETHERTYPE_PROBE, key) + body
+    return _wrap(body, _ETHERTYPE_PROBE, source, destination, key)
+
+
+def _wrap(body: bytes, ethertype: int, source: bytes, destination: bytes, key: int) -> bytes:
+    payload = _GRE.pack(_KEY_PRESENT, ethertype, key) + body
     return headers.wrap(payload, _PROTOCOL, source, destination)

@@ -4,13 +4,13 @@ It stands in the raw table, so that conntrack and the host's own rules never see
 --queue-bypass: with the daemon away, a stray must be dropped, not handed to the stack and reset.
 """
 
-import socket
 import subprocess
 from collections.abc import Collection
 
 from pyroute2.nftables.main import NFTables
 
 from anycastd.datapath.ledger import Ledger
+from anycastd.datapath.network import SOCKET_FAMILIES
 from anycastd.datapath.requirements import find_tool
 from anycastd.errors import Unsupported
 
@@ -25,7 +25,6 @@ _RULE = (
     *("-j", "NFQUEUE", "--queue-num", str(QUEUE_NUMBER)),
 )
 _TOOLS = {4: "iptables", 6: "ip6tables"}
-_FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 
 
 def require_tools(versions: Collection[int]) -> None:
@@ -93,7 +92,7 @@ def _chains(netlink: NFTables) -> list[str]:
 
 def _note_missing_containers(version: int, ledger: Ledger) -> None:
     """iptables makes the table and the chain when it needs them, and never removes them."""
-    with NFTables(nfgen_family=_FAMILIES[version]) as netlink:
+    with NFTables(nfgen_family=SOCKET_FAMILIES[version]) as netlink:
         tables = [table.get("NFTA_TABLE_NAME") for table in netlink.get_tables()]
         if _TABLE not in tables and version not in ledger.made_tables:
             ledger.made_tables.append(version)
@@ -102,7 +101,7 @@ def _note_missing_containers(version: int, ledger: Ledger) -> None:
 
 
 def _remove_empty_containers(version: int, ledger: Ledger) -> None:
-    with NFTables(nfgen_family=_FAMILIES[version]) as netlink:
+    with NFTables(nfgen_family=SOCKET_FAMILIES[version]) as netlink:
         in_use = any(
             (rule.get("NFTA_RULE_TABLE"), rule.get("NFTA_RULE_CHAIN")) == (_TABLE, _CHAIN)
             for rule in netlink.get_rules()

@@ -17,6 +17,8 @@ from pyroute2 import IPRoute, NetlinkError
 
 from anycastd.core.services import Address
 
+SOCKET_FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}  # by IP version
+
 _IFF_UP = 1
 _RTN_LOCAL = 2
 _SO_NETNS_COOKIE = 71
@@ -62,7 +64,7 @@ def survey(local: Address, peers: Iterable[Address]) -> Network:
         links = {link["index"]: link for link in netlink.get_links()}
         holders = [
             entry["index"]
-            for entry in netlink.get_addr(family=socket_family(local))
+            for entry in netlink.get_addr(family=SOCKET_FAMILIES[local.version])
             if ip_address(entry.get("IFA_LOCAL") or entry.get("IFA_ADDRESS")) == local
         ]
         routes, mtus = {}, []
@@ -87,10 +89,6 @@ def is_local(address: Address) -> bool:
     return bool(route and route["type"] == _RTN_LOCAL)
 
 
-def socket_family(address: Address) -> int:
-    return socket.AF_INET if address.version == 4 else socket.AF_INET6
-
-
 def allow_any_address(made: socket.socket) -> None:
     """Lets a socket use an address that is not ready yet, as an IPv6 one is at boot."""
     if made.family == socket.AF_INET6:
@@ -101,7 +99,7 @@ def _route(netlink: IPRoute, destination: Address, source: Address | None) -> An
     selectors = {"src": str(source)} if source else {}
     try:
         return netlink.route(
-            "get", dst=str(destination), family=socket_family(destination), **selectors
+            "get", dst=str(destination), family=SOCKET_FAMILIES[destination.version], **selectors
         )[0]
     except NetlinkError:
         return None

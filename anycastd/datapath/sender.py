@@ -7,12 +7,11 @@ from collections import Counter
 
 from anycastd.core import gre
 from anycastd.datapath.interface import Role
-from anycastd.datapath.network import Network, allow_any_address
+from anycastd.datapath.network import SOCKET_FAMILIES, Network, allow_any_address
 
 _BUFFER_BYTES = 4 << 20
 _SO_SNDBUFFORCE = 32
 _IP_PKTINFO = 8
-_FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 
 # Not a full buffer, which comes and goes.
 _NO_WAY = {errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENETDOWN, errno.EINVAL, errno.EPERM}
@@ -94,7 +93,7 @@ def _counter_for(error: OSError) -> str:
 
 def _raw_socket(family: int) -> socket.socket:
     # IPPROTO_RAW only sends. A socket for GRE would also get a copy of all that arrives.
-    made = socket.socket(_FAMILIES[family], socket.SOCK_RAW, socket.IPPROTO_RAW)
+    made = socket.socket(SOCKET_FAMILIES[family], socket.SOCK_RAW, socket.IPPROTO_RAW)
     made.setblocking(False)
     made.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, _BUFFER_BYTES)
     allow_any_address(made)

@@ -9,12 +9,13 @@ import trio
 
 from anycastd.core.flows import FLOW_LENGTH, QUESTION_LENGTH
 from anycastd.core.kernel import BATCH, Fit
+from anycastd.core.ranges import SLOT_COUNTS
 from anycastd.datapath import libbpf
 from anycastd.datapath.interface import Listener
 
 log = logging.getLogger(__name__)
 
-_MAX_SLOTS = 256
+_MAX_SLOTS = SLOT_COUNTS[-1]
 _OPEN = bytes(4)  # enum stage
 _QUESTIONS_AT = 4
 _FITS_AT = _QUESTIONS_AT + BATCH * QUESTION_LENGTH

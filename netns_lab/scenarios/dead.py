@@ -14,9 +14,8 @@ from netns_lab.product import RESET_HOLD
 from netns_lab.scenarios.lasting import PAST_RANGE
 from netns_lab.stage import Stage
 from netns_lab.topology import FAMILIES, VIP, Lab
-from netns_lab.traffic import MIB, PATIENCE, Tally
+from netns_lab.traffic import MIB, PATIENCE, Tally, forget
 
-_TCP_REPAIR = 19
 _AF = {4: socket.AF_INET, 6: socket.AF_INET6}
 _EACH = 10  # short connections of each family, beside one that is announced
 # Linux retransmits after about 0.2, 0.4, 0.8, 1.6, 3.3, 6.6 and 13 s.
@@ -33,7 +32,7 @@ def stale_client(stage: Stage) -> Iterator[Tally]:
         with _connections(lab, owner) as pairs:
             stage.await_tables(**{owner.name: 2})
             for _, server in pairs:
-                _forget(server)
+                forget(server)
             lab.pin(node)
             yield _await_resets(f"routed to {node.name}", pairs, within=1)
         stage.await_tables()
@@ -102,12 +101,6 @@ def _converse(client: socket.socket, server: socket.socket, size: int) -> None:
     server.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
 
-def _forget(connection: socket.socket) -> None:
-    """Closes without a word to the other end."""
-    connection.setsockopt(socket.IPPROTO_TCP, _TCP_REPAIR, 1)
-    connection.close()
-
-
 def _await_resets(what: str, pairs: Sequence[Pair], within: float, after: float = 0) -> Tally:
     def provoke(client: socket.socket) -> str | None:
         client.settimeout(within)
@@ -140,5 +133,5 @@ def _leave_behind(lab: Lab, family: int, port: int, *, server_closes: bool) -> N
             answer.read(len(content) + server_closes * MIB)
         if not server_closes:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
-            _forget(client)
+            forget(client)
     wait_until(lambda: not lab.client.run("ss", "-Htan", f"sport = :{port}"), "the port to be free")

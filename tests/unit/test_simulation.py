@@ -4,7 +4,8 @@ import logging
 from collections import Counter
 
 import pytest
-from simulation import STORM, Connection, Violation, World
+from simulated_node import STORM, Connection
+from simulation import Violation, World
 
 from anycastd.core import asking
 from anycastd.core.announcer import Announcer
