@@ -1,0 +1,163 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* The configuration: checking it, and looking services and peers up in it. */
+#include <linux/bsearch.h>
+#include <linux/uaccess.h>
+
+#include "tcprst.h"
+
+#define ADDRESS_SIZE 16
+
+static bool is_family(u8 family)
+{
+	return family == 4 || family == 6;
+}
+
+static int compare(u8 family, const __be32 *address, u8 other_family, const __be32 *other)
+{
+	return family - other_family ?: memcmp(address, other, ADDRESS_SIZE);
+}
+
+static bool config_is_sound(const struct tcprst_config *config)
+{
+	return !config->zero && !(config->flags & ~TCPRST_ALL_FLAGS) &&
+	       is_power_of_2(config->slots) && config->slots >= 2 &&
+	       config->slots <= TCPRST_MAX_SLOTS && config->slot < config->slots &&
+	       config->mss_ipv4 >= TCP_MIN_SND_MSS && config->mss_ipv6 >= TCP_MIN_SND_MSS &&
+	       is_family(config->tunnel_family) &&
+	       !((config->keys[0] | config->keys[1]) & htonl(TCPRST_KEY_OFFERED)) &&
+	       config->device_ifindex != LOOPBACK_IFINDEX &&
+	       config->service_count <= TCPRST_MAX_SERVICES &&
+	       config->port_set_count <= TCPRST_MAX_PORT_SETS && config->peer_count < config->slots;
+}
+
+static int check_services(struct tcprst_cluster *cluster)
+{
+	const struct tcprst_service *before = NULL;
+	unsigned int i, byte;
+
+	for (i = 0; i < cluster->config.service_count; i++) {
+		const struct tcprst_service *each = &cluster->services[i];
+
+		if (each->zero || !is_family(each->family) ||
+		    each->port_set >= cluster->config.port_set_count ||
+		    memcmp(each->first, each->last, ADDRESS_SIZE) > 0)
+			return -EINVAL;
+		if (before && compare(before->family, before->last, each->family, each->first) >= 0)
+			return -EINVAL;
+		before = each;
+	}
+	for (i = 0; i < cluster->config.port_set_count; i++) {
+		for (byte = 0; byte < sizeof(cluster->any_port); byte++)
+			cluster->any_port.bits[byte] |= cluster->port_sets[i].bits[byte];
+		cond_resched();
+	}
+	return 0;
+}
+
+static int check_peers(struct tcprst_cluster *cluster)
+{
+	unsigned int i;
+
+	for (i = 0; i < cluster->config.peer_count; i++) {
+		u32 slot = cluster->peers[i].slot;
+
+		if (slot >= cluster->config.slots || slot == cluster->config.slot ||
+		    __test_and_set_bit(slot, cluster->peer_slots))
+			return -EINVAL;
+	}
+	return 0;
+}
+
+/* Once one has failed, the rest do nothing. */
+static void *copy_array(u64 from, size_t count, size_t size, int *err)
+{
+	void *array;
+
+	if (*err || !count)
+		return NULL;
+	array = vmemdup_user(u64_to_user_ptr(from), count * size);
+	*err = PTR_ERR_OR_ZERO(array);
+	return *err ? NULL : array;
+}
+
+static int fill(struct tcprst_cluster *cluster, const void __user *from)
+{
+	struct tcprst_config *config = &cluster->config;
+	int err = 0;
+
+	if (copy_from_user(config, from, sizeof(*config)))
+		return -EFAULT;
+	if (config->version != TCPRST_VERSION)
+		return -EPROTO;
+	if (!config_is_sound(config))
+		return -EINVAL;
+	cluster->range_bits = 32 - ilog2(config->slots);
+	cluster->services = copy_array(config->services, config->service_count,
+				       sizeof(*cluster->services), &err);
+	cluster->port_sets = copy_array(config->port_sets, config->port_set_count,
+					sizeof(*cluster->port_sets), &err);
+	cluster->peers = copy_array(config->peers, config->peer_count, sizeof(*cluster->peers),
+				    &err);
+	return err ?: check_services(cluster) ?: check_peers(cluster);
+}
+
+struct tcprst_cluster *tcprst_cluster_from_user(const void __user *from)
+{
+	struct tcprst_cluster *cluster = kvzalloc(sizeof(*cluster), GFP_KERNEL);
+	int err;
+
+	if (!cluster)
+		return ERR_PTR(-ENOMEM);
+	err = fill(cluster, from);
+	if (err) {
+		tcprst_cluster_free(cluster);
+		return ERR_PTR(err);
+	}
+	return cluster;
+}
+
+void tcprst_cluster_free(struct tcprst_cluster *cluster)
+{
+	kvfree(cluster->peers);
+	kvfree(cluster->port_sets);
+	kvfree(cluster->services);
+	kvfree(cluster);
+}
+
+static bool has_port(const struct tcprst_port_set *set, u16 port)
+{
+	return set->bits[port / 8] & BIT(port % 8);
+}
+
+static int locate(const void *key, const void *element)
+{
+	const struct tcprst_service *service = element;
+	const struct tcprst_flow *flow = key;
+
+	if (compare(flow->family, flow->service, service->family, service->first) < 0)
+		return -1;
+	return compare(flow->family, flow->service, service->family, service->last) > 0;
+}
+
+bool tcprst_is_service(const struct tcprst_cluster *cluster, const struct tcprst_flow *flow)
+{
+	u16 port = ntohs(flow->service_port);
+	const struct tcprst_service *service;
+
+	if (!has_port(&cluster->any_port, port))
+		return false;
+	service = __inline_bsearch(flow, cluster->services, cluster->config.service_count,
+				   sizeof(*service), locate);
+	return service && has_port(&cluster->port_sets[service->port_set], port);
+}
+
+const struct tcprst_peer *tcprst_find_peer(const struct tcprst_cluster *cluster,
+					   const __be32 *address)
+{
+	unsigned int i;
+
+	for (i = 0; i < cluster->config.peer_count; i++)
+		if (!memcmp(cluster->peers[i].address, address, ADDRESS_SIZE))
+			return &cluster->peers[i];
+	return NULL;
+}

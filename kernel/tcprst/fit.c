@@ -1,0 +1,238 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Line 2 of the decision: does a segment fit a connection of this node? And the two hooks that watch
+ * such connections: high water, and close.
+ */
+#include "tcprst.h"
+
+#define MAX_PAST (1U << 30)
+
+enum { STAGE_OPEN, STAGE_CLOSING };
+
+/* The caller puts it. A question is looked up as if it had come through the tunnel. */
+static struct sock *find_connection(struct tcprst_node *node, const struct tcprst_flow *flow,
+				    const struct sk_buff *skb)
+{
+	int dif = tcprst_cluster(node)->config.device_ifindex, sdif = 0;
+	u16 port = ntohs(flow->service_port);
+
+	if (skb) {
+		dif = flow->family == 4 ? inet_iif(skb) : inet6_iif(skb);
+		sdif = flow->family == 4 ? inet_sdif(skb) : inet6_sdif(skb);
+	}
+	if (flow->family == 4)
+		return __inet_lookup_established(TCPRST_SOCKETS(node->net), flow->client[0],
+						 flow->client_port, flow->service[0], port, dif,
+						 sdif);
+	return __inet6_lookup_established(TCPRST_SOCKETS(node->net),
+					  (const struct in6_addr *)flow->client, flow->client_port,
+					  (const struct in6_addr *)flow->service, port, dif, sdif);
+}
+
+/* RCU keeps it. */
+static struct sock *find_listener(struct tcprst_node *node, const struct tcprst_flow *flow,
+				  const struct sk_buff *skb)
+{
+	int dif = skb ? skb->skb_iif : tcprst_cluster(node)->config.device_ifindex;
+	u16 port = ntohs(flow->service_port);
+
+	if (skb && skb->sk && skb->sk->sk_state == TCP_LISTEN && sk_is_tcp(skb->sk))
+		return skb->sk;	/* TPROXY has chosen */
+	if (flow->family == 4)
+		return __inet_lookup_listener(TCPRST_SOCKETS(node->net), NULL, 0, flow->client[0],
+					      flow->client_port, flow->service[0], port, dif, 0);
+	return inet6_lookup_listener(TCPRST_SOCKETS(node->net), NULL, 0,
+				     (const struct in6_addr *)flow->client, flow->client_port,
+				     (const struct in6_addr *)flow->service, port, dif, 0);
+}
+
+/*
+ * RFC 5961's test, but up to write_seq: we hold no lock, and on a short path the ACK is back before
+ * the sender has advanced snd_nxt.
+ */
+static void read_connection(const struct tcp_sock *tp, struct tcprst_numbers *numbers)
+{
+	u32 unacked_from = READ_ONCE(tp->snd_una), expected = READ_ONCE(tp->rcv_nxt);
+	u64 acked = READ_ONCE(tp->bytes_acked);
+
+	numbers->acks.oldest = unacked_from - min_t(u64, acked, READ_ONCE(tp->max_window));
+	numbers->acks.newest = READ_ONCE(tp->write_seq);
+	numbers->first_ack = unacked_from - min_t(u64, acked, MAX_PAST);
+	numbers->seqs.oldest = expected - min_t(u64, READ_ONCE(tp->bytes_received), MAX_PAST);
+	numbers->seqs.newest = expected + READ_ONCE(tp->rcv_wnd);
+}
+
+static void read_time_wait(const struct tcp_timewait_sock *tw, struct tcprst_numbers *numbers)
+{
+	u32 sent = tw->tw_snd_nxt, expected = READ_ONCE(tw->tw_rcv_nxt);
+
+	numbers->acks = (struct tcprst_span){ sent - TCPRST_MAX_WINDOW, sent };
+	numbers->seqs = (struct tcprst_span){ expected - 1, expected };
+	numbers->first_ack = sent - MAX_PAST;
+}
+
+/*
+ * By bytes, not by where the sequence number lies: that would count every unhomed connection as
+ * past the mark, and a long one as below it after each wrap. What is queued counts as sent.
+ */
+static bool is_past_high_water(const struct tcprst_cluster *cluster, const struct tcp_sock *tp)
+{
+	u64 acked = READ_ONCE(tp->bytes_acked);
+	u32 unacked_from = READ_ONCE(tp->snd_una), isn = unacked_from - acked - 1;
+	s32 queued = READ_ONCE(tp->write_seq) - unacked_from;
+
+	return queued >= 0 && (isn & tcprst_start_mask(cluster)) + acked + queued >=
+			      3ULL << (cluster->range_bits - 2);
+}
+
+static void watch_high_water(struct tcprst_node *node, const struct sock *sk,
+			     const struct tcprst_flow *flow)
+{
+	struct tcprst_table *announced = node->tables[TCPRST_TABLE_ANNOUNCED];
+	int err;
+
+	/* A socket that is bound to a device is out of the tunnel's reach, and the sweep's. */
+	if (!is_past_high_water(tcprst_cluster(node), tcp_sk(sk)) ||
+	    READ_ONCE(sk->sk_bound_dev_if) || tcprst_table_find(announced, flow))
+		return;
+	err = tcprst_table_add(announced, flow, STAGE_OPEN);
+	if (!err)
+		tcprst_queue_event(node, TCPRST_RECORD_HIGH_WATER, flow);
+	else if (err != -EEXIST)
+		tcprst_count(node, TCPRST_ANNOUNCEMENTS_REFUSED);
+}
+
+static bool fits_socket(struct tcprst_node *node, const struct tcprst_segment *seg,
+			struct sock *sk, bool has_arrived)
+{
+	int state = inet_sk_state_load(sk);
+	struct tcprst_numbers numbers;
+
+	if (state == TCP_NEW_SYN_RECV)
+		return !(seg->flags & TCPHDR_ACK) ||
+		       seg->ack == READ_ONCE(tcp_rsk(inet_reqsk(sk))->snt_isn) + 1;
+	if (state == TCP_TIME_WAIT)
+		read_time_wait(tcp_twsk(sk), &numbers);
+	else
+		read_connection(tcp_sk(sk), &numbers);
+	if (!tcprst_is_acceptable(seg, &numbers) && !tcprst_is_from_past(seg, &numbers))
+		return false;
+	if (!has_arrived)
+		return true;
+	if (state != TCP_TIME_WAIT)
+		watch_high_water(node, sk, &seg->flow);
+	else if (seg->flags & TCPHDR_RST || seg->end > seg->l4 + seg->header_length)
+		/* Either can end it, and no tracepoint tells of that. */
+		tcprst_closed_remember(node, &seg->flow, &numbers, false);
+	return true;
+}
+
+static bool fits_connection(struct tcprst_node *node, const struct tcprst_segment *seg,
+			    struct sk_buff *skb)
+{
+	struct sock *sk = skb ? skb->sk : NULL;
+	bool fits;
+
+	/* Early demux has mostly found it. */
+	if (sk && sk_fullsock(sk) && sk_is_tcp(sk) &&
+	    !(BIT(READ_ONCE(sk->sk_state)) & (TCPF_LISTEN | TCPF_CLOSE)))
+		return fits_socket(node, seg, sk, true);
+	sk = find_connection(node, &seg->flow, skb);
+	if (!sk)
+		return false;
+	fits = fits_socket(node, seg, sk, skb);
+	sock_gen_put(sk);
+	return fits;
+}
+
+/* Of a handshake that is not homed. Unless a listener has sent cookies, a match is by chance. */
+static bool echoes_kernel_cookie(struct tcprst_node *node, const struct tcprst_segment *seg,
+				 const struct sk_buff *skb)
+{
+	struct sock *listener;
+
+	if ((seg->flags & (TCPHDR_ACK | TCPHDR_RST)) != TCPHDR_ACK ||
+	    !tcprst_kernel_cookie_mss(&seg->flow, seg->seq, seg->ack))
+		return false;
+	listener = find_listener(node, &seg->flow, skb);
+	return listener && !tcp_synq_no_recent_overflow(listener);
+}
+
+/* Without its packet, the segment is one that a peer holds, and nothing is changed. */
+enum tcprst_fit tcprst_fit(struct tcprst_node *node, const struct tcprst_segment *seg,
+			   struct sk_buff *skb)
+{
+	enum tcprst_fit fit;
+	u16 mss;
+
+	if (fits_connection(node, seg, skb))
+		return TCPRST_SOCKET;
+	/* Before cookies, or a duplicate of the final ACK would make the connection again. */
+	fit = tcprst_closed_fit(node, seg);
+	if (fit)
+		return fit;
+	if (echoes_kernel_cookie(node, seg, skb))
+		return TCPRST_KERNEL_COOKIE;
+	return tcprst_cookie_fit(node, seg, &mss);
+}
+
+enum tcprst_answer tcprst_judge(struct tcprst_node *node, const struct tcprst_question *question)
+{
+	struct tcprst_segment seg = {
+		.flow = question->flow,
+		.seq = ntohl(question->seq),
+		.ack = ntohl(question->ack),
+		.flags = question->flags,
+	};
+	enum tcprst_fit fit = TCPRST_NOTHING;
+
+	/* As on a packet's way, for which the lookups are made. */
+	local_bh_disable();
+	rcu_read_lock();
+	if (tcprst_is_service(tcprst_cluster(node), &seg.flow))
+		fit = tcprst_fit(node, &seg, NULL);
+	rcu_read_unlock();
+	local_bh_enable();
+	if (fit == TCPRST_SOCKET)
+		return TCPRST_FITS_SOCKET;
+	return fit ? TCPRST_FITS_NO_SOCKET : TCPRST_FITS_NOTHING;
+}
+
+static void note_close(struct tcprst_node *node, const struct sock *sk, int old)
+{
+	const struct tcp_sock *tp = tcp_sk(sk);
+	struct tcprst_numbers numbers;
+	struct tcprst_flow flow;
+	u32 *stage;
+
+	tcprst_socket_flow(sk, &flow);
+	if (!tcprst_is_service(tcprst_cluster(node), &flow))
+		return;
+	/* A socket under repair is on its way to another host, and its segments are strays. */
+	if (!tp->repair) {
+		read_connection(tp, &numbers);
+		tcprst_closed_remember(node, &flow, &numbers,
+				       old == TCP_LAST_ACK && tp->snd_una == tp->write_seq);
+	}
+	stage = tcprst_table_find(node->tables[TCPRST_TABLE_ANNOUNCED], &flow);
+	if (stage && xchg(stage, STAGE_CLOSING) == STAGE_OPEN)
+		tcprst_queue_event(node, TCPRST_RECORD_CLOSE, &flow);
+}
+
+/* A socket also closes when TIME_WAIT takes its place, so the daemon lingers before it withdraws. */
+void tcprst_on_socket_state(void *unused, const struct sock *sk, const int old, const int new)
+{
+	struct tcprst_node *node;
+
+	if (new != TCP_CLOSE || !sk_is_tcp(sk) ||
+	    BIT(old) & (TCPF_CLOSE | TCPF_LISTEN | TCPF_SYN_SENT))
+		return;
+	rcu_read_lock();
+	/* The kernel's own sockets can outlive our share of their namespace. */
+	if (check_net(sock_net(sk))) {
+		node = rcu_dereference(tcprst_net(sock_net(sk))->node);
+		if (node)
+			note_close(node, sk, old);
+	}
+	rcu_read_unlock();
+}

@@ -1,0 +1,155 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Reading IP and TCP headers, by the rules of anycastd/core/segment.py. */
+#include <net/ipv6.h>
+
+#include "tcprst.h"
+
+#define MAX_EXTENSION_HEADERS 4
+
+static const void *peek(const struct sk_buff *skb, unsigned int at, unsigned int end, int size,
+			void *buffer)
+{
+	return at + size <= end ? skb_header_pointer(skb, at, size, buffer) : NULL;
+}
+
+/* A super-packet that is too long for its length field has 0 there. */
+static unsigned int packet_end(const struct sk_buff *skb, unsigned int from, __be16 length,
+			       unsigned int end)
+{
+	return !length && skb_is_gso(skb) ? end : from + ntohs(length);
+}
+
+static int parse_ipv4(const struct sk_buff *skb, unsigned int at, unsigned int end,
+		      struct tcprst_segment *seg)
+{
+	struct iphdr buffer;
+	const struct iphdr *ip = peek(skb, at, end, sizeof(*ip), &buffer);
+
+	if (!ip)
+		return -ENODATA;
+	seg->flow.client[0] = ip->saddr;
+	seg->flow.service[0] = ip->daddr;
+	seg->l4 = at + ip->ihl * 4;
+	seg->end = packet_end(skb, at, ip->tot_len, end);
+	if (ip->version != 4 || ip->ihl < 5 || seg->l4 > seg->end)
+		return -EBADMSG;
+	seg->fragment = ip_is_fragment(ip);
+	if (!(ip->frag_off & htons(IP_OFFSET)))
+		seg->protocol = ip->protocol;
+	return 0;
+}
+
+static bool is_extension(u8 protocol)
+{
+	return protocol == NEXTHDR_HOP || protocol == NEXTHDR_ROUTING ||
+	       protocol == NEXTHDR_FRAGMENT || protocol == NEXTHDR_DEST;
+}
+
+static void skip_extensions(const struct sk_buff *skb, u8 protocol, struct tcprst_segment *seg)
+{
+	int skipped;
+
+	for (skipped = 0; is_extension(protocol); skipped++) {
+		struct frag_hdr buffer;	/* as long as the shortest of any kind */
+		const struct frag_hdr *header = peek(skb, seg->l4, seg->end, sizeof(buffer), &buffer);
+
+		if (!header || skipped == MAX_EXTENSION_HEADERS)
+			return;
+		if (protocol == NEXTHDR_ROUTING && ((const struct ipv6_rt_hdr *)header)->segments_left)
+			return;
+		if (protocol == NEXTHDR_FRAGMENT) {
+			seg->fragment = true;
+			if (header->frag_off & htons(IP6_OFFSET))
+				return;
+			seg->l4 += sizeof(*header);
+		} else {
+			seg->l4 += ipv6_optlen((const struct ipv6_opt_hdr *)header);
+		}
+		protocol = header->nexthdr;
+	}
+	if (seg->l4 <= seg->end)
+		seg->protocol = protocol;
+}
+
+static int parse_ipv6(const struct sk_buff *skb, unsigned int at, unsigned int end,
+		      struct tcprst_segment *seg)
+{
+	struct ipv6hdr buffer;
+	const struct ipv6hdr *ip = peek(skb, at, end, sizeof(*ip), &buffer);
+
+	if (!ip)
+		return -ENODATA;
+	if (ip->version != 6)
+		return -EBADMSG;
+	memcpy(seg->flow.client, &ip->saddr, sizeof(ip->saddr));
+	memcpy(seg->flow.service, &ip->daddr, sizeof(ip->daddr));
+	seg->l4 = at + sizeof(*ip);
+	seg->end = packet_end(skb, seg->l4, ip->payload_len, end);
+	skip_extensions(skb, ip->nexthdr, seg);
+	return 0;
+}
+
+static int parse_tcp(const struct sk_buff *skb, struct tcprst_segment *seg)
+{
+	struct tcphdr buffer;
+	const struct tcphdr *th = peek(skb, seg->l4, seg->end, sizeof(*th), &buffer);
+
+	if (!th)
+		return -ENODATA;
+	seg->flow.client_port = th->source;
+	seg->flow.service_port = th->dest;
+	seg->seq = ntohl(th->seq);
+	seg->ack = ntohl(th->ack_seq);
+	seg->window = ntohs(th->window);
+	seg->flags = tcp_flag_byte(th);
+	/* Some stacks set the ACK flag on a reset and leave the number at 0. */
+	if (th->rst && !seg->ack)
+		seg->flags &= ~TCPHDR_ACK;
+	seg->header_length = th->doff * 4;
+	if (seg->header_length < sizeof(*th))
+		return -EBADMSG;
+	return seg->l4 + seg->header_length > seg->end ? -ENODATA : 0;
+}
+
+/* Of the packet between two offsets. Returns -ENODATA if it is cut, or -EBADMSG. */
+int tcprst_parse(const struct sk_buff *skb, unsigned int at, unsigned int end, u8 family,
+		 struct tcprst_segment *seg)
+{
+	int err;
+
+	memset(seg, 0, sizeof(*seg));
+	seg->flow.family = family;
+	seg->protocol = NEXTHDR_NONE;
+	err = family == 4 ? parse_ipv4(skb, at, end, seg) : parse_ipv6(skb, at, end, seg);
+	if (err)
+		return err;
+	if (seg->end > end)
+		return -ENODATA;
+	return seg->protocol == IPPROTO_TCP ? parse_tcp(skb, seg) : 0;
+}
+
+void tcprst_reverse(struct tcprst_flow *flow)
+{
+	int i;
+
+	for (i = 0; i < ARRAY_SIZE(flow->client); i++)
+		swap(flow->client[i], flow->service[i]);
+	swap(flow->client_port, flow->service_port);
+}
+
+/* Of a full socket, taken for a server's. */
+void tcprst_socket_flow(const struct sock *sk, struct tcprst_flow *flow)
+{
+	memset(flow, 0, sizeof(*flow));
+	flow->client_port = sk->sk_dport;
+	flow->service_port = inet_sk(sk)->inet_sport;	/* sk_num goes before the socket closes */
+	if (sk->sk_family == AF_INET6 && !ipv6_addr_v4mapped(&sk->sk_v6_daddr)) {
+		flow->family = 6;
+		memcpy(flow->client, &sk->sk_v6_daddr, sizeof(flow->client));
+		memcpy(flow->service, &sk->sk_v6_rcv_saddr, sizeof(flow->service));
+	} else {
+		flow->family = 4;
+		flow->client[0] = sk->sk_daddr;
+		flow->service[0] = sk->sk_rcv_saddr;
+	}
+}

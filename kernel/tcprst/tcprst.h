@@ -1,0 +1,240 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * What the module's files share.
+ *
+ * Packets and tracepoints read under RCU, in any context but a hard interrupt. Whatever changes a
+ * namespace's configuration holds its mutex.
+ */
+#ifndef TCPRST_H
+#define TCPRST_H
+
+#include <linux/netfilter.h>
+#include <linux/siphash.h>
+
+#include "compat.h"
+#include "uapi.h"
+
+#define TCPRST_HOOKS		8
+#define TCPRST_PREFIX_BUCKETS	4096
+#define TCPRST_MAX_WINDOW	65535	/* unscaled, as in a SYN-ACK */
+#define TCPRST_KEY_OFFERED	1	/* the lowest bit of a GRE key */
+#define TCPRST_ALL_FLAGS	(TCPRST_F_HOLD | TCPRST_F_NFQUEUE | TCPRST_F_NO_HOMING | \
+				 TCPRST_F_JUDGE_LATE)
+
+struct tcprst_closed_set;
+struct tcprst_reader;
+struct tcprst_table;
+
+/* A configuration. It never changes, but is replaced whole. */
+struct tcprst_cluster {
+	struct tcprst_config config;
+	struct tcprst_service *services;
+	struct tcprst_port_set *port_sets;
+	struct tcprst_peer *peers;
+	struct tcprst_port_set any_port;	/* spares other traffic the search */
+	DECLARE_BITMAP(peer_slots, TCPRST_MAX_SLOTS);
+	unsigned int range_bits;
+};
+
+/* A configured namespace. */
+struct tcprst_node {
+	struct net *net;
+	struct tcprst_cluster __rcu *cluster;
+	struct tcprst_counters __percpu *counters;
+	struct tcprst_table *tables[__TCPRST_TABLES];
+	struct tcprst_closed_set *closed;
+	u32 flags;
+	u32 cookies_until;	/* the epoch after that of the last cookie */
+	bool has_met_relay;	/* IPVS or a SYN proxy: see hooks.c */
+	siphash_key_t hash_key, cookie_key;
+	struct tcprst_down down;
+	struct tcprst_answers answers;
+	struct nf_hook_ops hooks[TCPRST_HOOKS];
+	atomic64_t throttle[TCPRST_PREFIX_BUCKETS + 1];
+};
+
+struct tcprst_net {
+	struct mutex lock;	/* for the writers of both pointers, and all ioctls */
+	struct tcprst_node __rcu *node;
+	struct tcprst_reader __rcu *reader;
+};
+
+/* A packet's headers. Offsets count from skb->data. */
+struct tcprst_segment {
+	struct tcprst_flow flow;	/* the source is `client` */
+	u32 seq, ack;
+	unsigned int l4, end;
+	u16 window;
+	u8 protocol;	/* NEXTHDR_NONE if the payload does not start with its header */
+	u8 flags;	/* TCP's, but without ACK if there is no ACK number */
+	u8 header_length;
+	bool fragment;
+};
+
+/* Both ends are included. */
+struct tcprst_span {
+	u32 oldest, newest;
+};
+
+struct tcprst_numbers {
+	struct tcprst_span acks;	/* that the socket could receive */
+	struct tcprst_span seqs;	/* that the client has used, or may use now */
+	u32 first_ack;
+};
+
+/* What a segment belongs to here. */
+enum tcprst_fit {
+	TCPRST_NOTHING,
+	TCPRST_SOCKET,
+	TCPRST_JUST_CLOSED,
+	TCPRST_STRAGGLER,	/* long after an orderly close */
+	TCPRST_KERNEL_COOKIE,
+	TCPRST_OUR_COOKIE,
+	TCPRST_EARLY,		/* it may have overtaken the first segment of our cookie */
+};
+
+static inline void tcprst_count(struct tcprst_node *node, enum tcprst_counter counter)
+{
+	this_cpu_inc(node->counters->values[counter]);
+}
+
+static inline unsigned int tcprst_deliver(struct tcprst_node *node, enum tcprst_counter reason)
+{
+	tcprst_count(node, reason);
+	return NF_ACCEPT;
+}
+
+static inline unsigned int tcprst_drop(struct tcprst_node *node, enum tcprst_counter reason)
+{
+	tcprst_count(node, reason);
+	return NF_DROP;
+}
+
+static inline const struct tcprst_cluster *tcprst_cluster(const struct tcprst_node *node)
+{
+	return rcu_dereference(node->cluster);
+}
+
+static inline u32 tcprst_start_mask(const struct tcprst_cluster *cluster)
+{
+	return (1U << (cluster->range_bits - 3)) - 1;
+}
+
+/* The number in our start window that has the same low bits. */
+static inline u32 tcprst_fold(const struct tcprst_cluster *cluster, u32 number)
+{
+	return (u32)cluster->config.slot << cluster->range_bits |
+	       (number & tcprst_start_mask(cluster));
+}
+
+static inline bool tcprst_holds(struct tcprst_span span, u32 number)
+{
+	return number - span.oldest <= span.newest - span.oldest;
+}
+
+static inline bool tcprst_is_acceptable(const struct tcprst_segment *seg,
+					const struct tcprst_numbers *numbers)
+{
+	return !(seg->flags & TCPHDR_ACK) || tcprst_holds(numbers->acks, seg->ack);
+}
+
+/*
+ * A segment that a whole window of later ones has overtaken must draw no reset. Its ACK number
+ * alone would be too weak a test: the past of a long connection covers much of the sequence space.
+ */
+static inline bool tcprst_is_from_past(const struct tcprst_segment *seg,
+				       const struct tcprst_numbers *numbers)
+{
+	struct tcprst_span acks = { numbers->first_ack, numbers->acks.newest };
+
+	return seg->flags & TCPHDR_ACK && tcprst_holds(numbers->seqs, seg->seq) &&
+	       tcprst_holds(acks, seg->ack);
+}
+
+/* closed.c */
+struct tcprst_closed_set *tcprst_closed_create(void);
+void tcprst_closed_remember(struct tcprst_node *node, const struct tcprst_flow *flow,
+			    const struct tcprst_numbers *numbers, bool orderly);
+enum tcprst_fit tcprst_closed_fit(struct tcprst_node *node, const struct tcprst_segment *seg);
+bool tcprst_closed_needs_no_reset(struct tcprst_node *node, const struct tcprst_segment *reset);
+
+/* cluster.c */
+struct tcprst_cluster *tcprst_cluster_from_user(const void __user *from);
+void tcprst_cluster_free(struct tcprst_cluster *cluster);
+bool tcprst_is_service(const struct tcprst_cluster *cluster, const struct tcprst_flow *flow);
+const struct tcprst_peer *tcprst_find_peer(const struct tcprst_cluster *cluster,
+					   const __be32 *address);
+
+/* cookie.c */
+bool tcprst_cookies_outstanding(const struct tcprst_node *node);
+int tcprst_kernel_cookie_mss(const struct tcprst_flow *flow, u32 seq, u32 ack);
+u32 tcprst_cookie_issue(struct tcprst_node *node, const struct tcprst_segment *synack, int mss);
+enum tcprst_fit tcprst_cookie_fit(struct tcprst_node *node, const struct tcprst_segment *seg,
+				  u16 *mss);
+unsigned int tcprst_cookie_redeem(struct tcprst_node *node, struct sk_buff *skb,
+				  const struct tcprst_segment *seg, u16 mss,
+				  const struct nf_hook_state *state);
+void tcprst_on_congestion_state(void *unused, struct sock *sk, const u8 state);
+
+/* device.c */
+extern struct miscdevice tcprst_device;
+
+/* fit.c */
+enum tcprst_fit tcprst_fit(struct tcprst_node *node, const struct tcprst_segment *seg,
+			   struct sk_buff *skb);
+enum tcprst_answer tcprst_judge(struct tcprst_node *node, const struct tcprst_question *question);
+void tcprst_on_socket_state(void *unused, const struct sock *sk, const int old, const int new);
+
+/* hooks.c */
+int tcprst_hooks_register(struct tcprst_node *node);
+void tcprst_hooks_unregister(struct tcprst_node *node);
+unsigned int tcprst_hand_to_stack(struct sk_buff *skb, const struct nf_hook_state *state);
+
+/* isn.c */
+unsigned int tcprst_home(struct tcprst_node *node, struct sk_buff *skb,
+			 const struct tcprst_segment *synack);
+void tcprst_set_isn(struct sock *sk, u32 isn);
+
+/* main.c */
+struct tcprst_net *tcprst_net(const struct net *net);
+int tcprst_configure(struct net *net, struct tcprst_cluster *cluster);
+void tcprst_clear(struct net *net);
+
+/* packet.c */
+int tcprst_parse(const struct sk_buff *skb, unsigned int at, unsigned int end, u8 family,
+		 struct tcprst_segment *seg);
+void tcprst_reverse(struct tcprst_flow *flow);
+void tcprst_socket_flow(const struct sock *sk, struct tcprst_flow *flow);
+
+/* queue.c */
+struct tcprst_reader *tcprst_reader_create(void);
+void tcprst_reader_free(struct tcprst_reader *reader);
+ssize_t tcprst_reader_read(struct tcprst_reader *reader, char __user *to, size_t room, bool wait);
+__poll_t tcprst_reader_poll(struct tcprst_reader *reader, struct file *file, poll_table *table);
+void tcprst_queue_stray(struct tcprst_node *node, struct tcprst_reader *reader,
+			struct sk_buff *skb, const struct tcprst_segment *seg, int slot);
+void tcprst_queue_event(struct tcprst_node *node, enum tcprst_record_type type,
+			const struct tcprst_flow *flow);
+
+/* table.c */
+int tcprst_tables_init(void);
+void tcprst_tables_exit(void);
+struct tcprst_table *tcprst_table_create(enum tcprst_table_id id);
+void tcprst_table_free(struct tcprst_table *table);
+u32 *tcprst_table_find(struct tcprst_table *table, const struct tcprst_flow *flow);
+int tcprst_table_add(struct tcprst_table *table, const struct tcprst_flow *flow, u32 value);
+void tcprst_table_delete(struct tcprst_table *table, const struct tcprst_flow *flow);
+int tcprst_table_list(struct tcprst_table *table, u32 *cursor, struct tcprst_flow *flows,
+		      u8 *values, unsigned int room);
+
+/* throttle.c */
+bool tcprst_may_ask(struct tcprst_node *node, const struct tcprst_flow *flow);
+
+/* tunnel.c */
+unsigned int tcprst_tunnel_receive(struct tcprst_node *node, struct sk_buff *skb,
+				   const struct tcprst_segment *outer,
+				   const struct nf_hook_state *state);
+bool tcprst_tunnel_admitted(const struct tcprst_cluster *cluster, const struct sk_buff *skb);
+bool tcprst_tunnel_offered(const struct sk_buff *skb);
+
+#endif

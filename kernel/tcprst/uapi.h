@@ -1,0 +1,243 @@
+/* SPDX-License-Identifier: GPL-2.0-only WITH Linux-syscall-note */
+/*
+ * The interface of /dev/tcprst.
+ *
+ * Opening it needs CAP_NET_ADMIN in the first user namespace, and binds the file to the caller's
+ * network namespace. A file that is open for reading is that namespace's reader; a second gets
+ * EBUSY. Any number may be open for writing only. Every ioctl needs a file that is open for writing,
+ * and all but TCPRST_GET_STATUS, TCPRST_CONFIGURE and TCPRST_CLEAR fail with ENOTCONN until the
+ * namespace is configured.
+ *
+ * Within one version, ioctls, flags, counters and types of record are only ever added. Fields named
+ * `zero` must be 0.
+ */
+#ifndef _UAPI_TCPRST_H
+#define _UAPI_TCPRST_H
+
+#include <linux/ioctl.h>
+#include <linux/types.h>
+
+#define TCPRST_VERSION		1
+
+#define TCPRST_MAX_SLOTS	256
+#define TCPRST_MAX_SERVICES	4096
+#define TCPRST_MAX_PORT_SETS	2048
+#define TCPRST_MAX_BATCH	1024
+#define TCPRST_MAX_COUNTERS	128
+#define TCPRST_NOTE_SIZE	8192
+#define TCPRST_MAX_RECORD	66048	/* a read of this size always succeeds */
+
+/* Families are 4 and 6. An IPv4 address is followed by zeros. */
+struct tcprst_flow {
+	__be32 client[4];
+	__be32 service[4];
+	__be16 client_port;
+	__be16 service_port;
+	__u8 family;
+	__u8 zero[3];
+};
+
+/* A range of addresses. Ranges are sorted by family, then by address, and do not overlap. */
+struct tcprst_service {
+	__be32 first[4];
+	__be32 last[4];
+	__u16 port_set;		/* an index */
+	__u8 family;
+	__u8 zero;
+};
+
+struct tcprst_port_set {
+	__u8 bits[65536 / 8];	/* port p is bit p % 8 of byte p / 8 */
+};
+
+struct tcprst_peer {
+	__be32 address[4];
+	__u32 slot;
+};
+
+/* With no reader, strays are dropped. Without this flag the kernel then resets them as usual. */
+#define TCPRST_F_HOLD		(1U << 0)
+/* Strays go to NFQUEUE, not to the reader, which must still be there and gets the events. */
+#define TCPRST_F_NFQUEUE	(1U << 1)
+/* New handshakes are left as they are. Those under way can still finish. */
+#define TCPRST_F_NO_HOMING	(1U << 2)
+/* Segments are judged after the host's input rules and IPVS, not before. */
+#define TCPRST_F_JUDGE_LATE	(1U << 3)
+
+/* The marks of strays in NFQUEUE. */
+#define TCPRST_MARK_ASK		0xac7c0000
+#define TCPRST_MARK_FORWARD	0xac7c0100	/* and the slot */
+
+struct tcprst_config {
+	__u32 version;		/* EPROTO unless it is TCPRST_VERSION */
+	__u32 flags;
+	__u16 slots;		/* a power of two, from 2 */
+	__u16 slot;
+	__u16 mss_ipv4;		/* the most that a service's SYN-ACK may offer */
+	__u16 mss_ipv6;
+	__be32 local[4];	/* the tunnel's end at this node */
+	__be32 keys[2];		/* that peers may send with; the lowest bit is 0 */
+	__be32 device_key;	/* of the GRE device that unwraps what we let through */
+	__u32 device_ifindex;
+	__u8 tunnel_family;
+	__u8 zero;
+	__u16 queue_number;
+	__u32 service_count;
+	__u32 port_set_count;
+	__u32 peer_count;
+	__aligned_u64 services;	/* pointers to arrays of so many */
+	__aligned_u64 port_sets;
+	__aligned_u64 peers;
+	__u8 note[TCPRST_NOTE_SIZE];	/* kept for whoever comes next, and never read */
+};
+
+struct tcprst_status {
+	__u32 version;
+	__u32 flags;
+	__u8 configured;
+	__u8 cookies_outstanding;
+	__u8 zero[6];
+	__u8 note[TCPRST_NOTE_SIZE];
+};
+
+/* docs/counters.md says what each one counts. */
+enum tcprst_counter {
+	TCPRST_DELIVERED_SYN,
+	TCPRST_DELIVERED_LOCAL,
+	TCPRST_DELIVERED_JUST_CLOSED,
+	TCPRST_DELIVERED_TRANSLATED,
+	TCPRST_DELIVERED_FRAGMENT,
+	TCPRST_DELIVERED_OTHER_GRE,
+	TCPRST_DELIVERED_NO_DAEMON,
+	TCPRST_TUNNEL_RECEIVED,
+	TCPRST_QUEUED,
+	TCPRST_DROPPED_NO_DAEMON,
+	TCPRST_DROPPED_QUEUE_FULL,
+	TCPRST_DROPPED_OVER_LIMIT,
+	TCPRST_DROPPED_OFFERED,
+	TCPRST_DROPPED_STRAGGLER,
+	TCPRST_DROPPED_NEEDLESS_RESET,
+	TCPRST_DROPPED_TRUNCATED,
+	TCPRST_DROPPED_MALFORMED,
+	TCPRST_DROPPED_TUNNEL_STRANGER,
+	TCPRST_DROPPED_TUNNEL_WRONG_KEY,
+	TCPRST_DROPPED_TUNNEL_FOREIGN_DESTINATION,
+	TCPRST_DROPPED_TOO_BIG,
+	TCPRST_DROPPED_NO_ROUTE,
+	TCPRST_DROPPED_KERNEL_ERROR,
+	TCPRST_DROPPED_HANDSHAKE_EARLY,
+	TCPRST_HOMED,
+	TCPRST_HOMED_COOKIE,
+	TCPRST_UNHOMED_SIGNED,
+	TCPRST_UNHOMED_TRANSLATED,
+	TCPRST_UNHOMED_SYN_UNSEEN,
+	TCPRST_COOKIES_ACCEPTED,
+	TCPRST_MSS_CLAMPED,
+	TCPRST_HIGH_WATER_EVENTS,
+	TCPRST_CLOSE_EVENTS,
+	TCPRST_EVENTS_LOST,
+	TCPRST_ANNOUNCEMENTS_REFUSED,
+	__TCPRST_COUNTERS
+};
+
+struct tcprst_counters {
+	__u64 values[TCPRST_MAX_COUNTERS];
+};
+
+/* By slot: how many probes it has answered, small ones and those of full size. */
+struct tcprst_answers {
+	__u32 counts[TCPRST_MAX_SLOTS][2];
+};
+
+/* By slot: not 0 if no hint may lead there. */
+struct tcprst_down {
+	__u8 is_down[TCPRST_MAX_SLOTS];
+};
+
+/* A segment that a peer holds. */
+struct tcprst_question {
+	struct tcprst_flow flow;
+	__be32 seq;
+	__be32 ack;
+	__be32 tsecr;
+	__u8 flags;		/* TCP's; without ACK, any socket on the ports fits */
+	__u8 has_timestamp;
+	__u8 unused[2];
+};
+
+enum tcprst_answer {
+	TCPRST_FITS_NOTHING,
+	TCPRST_FITS_NO_SOCKET,	/* a cookie, or a connection that has just closed */
+	TCPRST_FITS_SOCKET,
+};
+
+enum tcprst_table_id {
+	TCPRST_TABLE_ANNOUNCED,	/* each value is 0, or 1 after the close event */
+	TCPRST_TABLE_LEARNED,	/* each value is a slot */
+	__TCPRST_TABLES
+};
+
+/*
+ *                  items             bytes, one for each item
+ *   TCPRST_JUDGE   questions, in     an enum tcprst_answer, out
+ *   TCPRST_PUT     flows, in         in: the value; out: 1 if there was room for it, else 0
+ *   TCPRST_DELETE  flows, in         unused
+ *   TCPRST_LIST    flows, out        the value, out
+ *
+ * TCPRST_LIST starts at cursor 0, sets `count` and `cursor`, and has ended when that is 0 again. It
+ * lists once each entry that is there throughout. It fails with EMSGSIZE if `count` is too small for
+ * it to get on.
+ */
+struct tcprst_batch {
+	__u32 table;		/* 0 for TCPRST_JUDGE */
+	__u32 count;
+	__u32 cursor;
+	__u32 zero;
+	__aligned_u64 items;
+	__aligned_u64 bytes;
+};
+
+enum tcprst_record_type {
+	TCPRST_RECORD_STRAY,		/* the data is a packet, segmented and checksummed */
+	TCPRST_RECORD_HIGH_WATER,	/* the data is a struct tcprst_flow */
+	TCPRST_RECORD_CLOSE,		/* likewise */
+};
+
+#define TCPRST_R_FORWARD	(1U << 0)	/* to `slot`; without this flag, ask */
+
+/*
+ * A read returns as many whole records as fit. If not even one does, it fails with EMSGSIZE and
+ * loses nothing.
+ */
+struct tcprst_record {
+	__u32 length;		/* to the next record: a multiple of 8 */
+	__u16 type;
+	__u8 flags;
+	__u8 slot;
+	__u32 data_length;
+	__u32 ifindex;		/* by which a stray came in */
+	__u16 ip_offset;	/* in the data; the link header, if there is one, comes before */
+	__u16 tcp_offset;
+	__u32 zero;
+	__u8 data[];
+};
+
+#define TCPRST_IOC_MAGIC	0xac
+
+#define TCPRST_GET_STATUS	_IOR(TCPRST_IOC_MAGIC, 0x70, struct tcprst_status)
+/*
+ * Puts the hooks on, or replaces the configuration between two packets; tables, cookies and
+ * counters stay. The hooks outlive every file, and keep the module loaded.
+ */
+#define TCPRST_CONFIGURE	_IOW(TCPRST_IOC_MAGIC, 0x71, struct tcprst_config)
+#define TCPRST_CLEAR		_IO(TCPRST_IOC_MAGIC, 0x72)
+#define TCPRST_SET_FLAGS	_IOW(TCPRST_IOC_MAGIC, 0x73, __u32)
+#define TCPRST_SET_DOWN		_IOW(TCPRST_IOC_MAGIC, 0x74, struct tcprst_down)
+#define TCPRST_GET_COUNTERS	_IOR(TCPRST_IOC_MAGIC, 0x75, struct tcprst_counters)
+#define TCPRST_GET_ANSWERS	_IOR(TCPRST_IOC_MAGIC, 0x76, struct tcprst_answers)
+#define TCPRST_JUDGE		_IOW(TCPRST_IOC_MAGIC, 0x77, struct tcprst_batch)
+#define TCPRST_PUT		_IOW(TCPRST_IOC_MAGIC, 0x78, struct tcprst_batch)
+#define TCPRST_DELETE		_IOW(TCPRST_IOC_MAGIC, 0x79, struct tcprst_batch)
+#define TCPRST_LIST		_IOWR(TCPRST_IOC_MAGIC, 0x7a, struct tcprst_batch)
+
+#endif
