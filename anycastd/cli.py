@@ -71,6 +71,27 @@ def check(config_file: Path) -> None:
     click.echo(display.range_plan(cluster))
 
 
+@main.command("install-module")
+@click.option(
+    "--kernel",
+    "release",
+    metavar="RELEASE",
+    help="Build for this kernel, named as by `uname -r`, and not for the running one.",
+)
+def install_module(release: str | None) -> None:
+    """Build and install the tcprst kernel module, with DKMS. `run` loads it."""
+    from anycastd import dkms
+
+    click.echo(
+        f"Installed tcprst for Linux {dkms.install(release)}; DKMS builds it for later ones."
+    )
+    if Path("/sys/module/tcprst").exists():
+        click.echo(
+            "The tcprst that is loaded stays until a reboot, "
+            "or until `anycastd teardown` and `rmmod tcprst`."
+        )
+
+
 @main.command()
 @_config_option
 @click.option("--node", "name", required=True, metavar="NAME", help="Which node this host is.")
@@ -80,7 +101,7 @@ def check(config_file: Path) -> None:
     type=click.Choice(["auto", *datapath.NAMES]),
     default="auto",
     show_default=True,
-    help="Who forwards strays: the kernel (bpf) or the daemon (bpf-queue).",
+    help="The hooks, eBPF or the tcprst module, and how strays reach the daemon.",
 )
 @_run_dir_option
 @click.option(

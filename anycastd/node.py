@@ -13,7 +13,7 @@ import trio
 
 from anycastd import peering
 from anycastd.config import Config
-from anycastd.datapath import counters, ipvs, network, requirements
+from anycastd.datapath import counters, network, requirements
 from anycastd.datapath.choose import choose
 from anycastd.datapath.interface import Datapath, Role
 from anycastd.errors import Refusal
@@ -32,7 +32,6 @@ def run(config: Config, name: str, datapath_name: str, run_dir: Path) -> None:
     if not config.secrets:
         raise Refusal("This user may not read the cluster's key files: use sudo.")
     role = Role(config, node, run_dir)
-    ipvs.require_no_overlap(role.view.services)
 
     # Two streams for each peer, and those that have yet to greet.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -49,11 +48,10 @@ def run(config: Config, name: str, datapath_name: str, run_dir: Path) -> None:
             )
         datapath = choose(datapath_name, role)
         with control_server.listening(run_dir) as control, peering.listening(role) as sync:
-            daemon = _Daemon(role, datapath, found)
             datapath.install(found)
             claim.sign(network.namespace_cookie())
             _warn_of_gaps(role, found)
-            trio.run(daemon.serve, control, sync, changes)
+            trio.run(_Daemon(role, datapath, found).serve, control, sync, changes)
 
 
 def _survey(role: Role) -> network.Network:

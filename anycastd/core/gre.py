@@ -13,6 +13,7 @@ _KEY_PRESENT = 0x2000
 _ETHERTYPES = {4: 0x0800, 6: 0x86DD}
 _ETHERTYPE_PROBE = 0x88B5  # which IEEE 802 leaves to local use
 _PROBE_QUESTION = 1
+_LEAST_MSS = 48  # that Linux sends with
 
 _GRE = struct.Struct("!HHI")
 
@@ -33,7 +34,7 @@ def overhead(outer_family: int) -> int:
 def largest_mss(tunnel_mtu: int, outer_family: int, inner_family: int) -> int:
     """The MSS under which a client's every segment fits through the tunnel."""
     inner = min(tunnel_mtu - overhead(outer_family), MAX_INNER_LENGTH)
-    return inner - IP_HEADER_LENGTH[inner_family] - TCP_HEADER_LENGTH
+    return max(inner - IP_HEADER_LENGTH[inner_family] - TCP_HEADER_LENGTH, _LEAST_MSS)
 
 
 def encapsulate(inner: bytes, source: bytes, destination: bytes, key: int) -> bytes:

@@ -1,8 +1,9 @@
 """Which addresses and ports are ours to look after."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from itertools import pairwise
 
 Address = IPv4Address | IPv6Address
 Prefix = IPv4Network | IPv6Network
@@ -42,6 +43,25 @@ class ServiceTable:
     @property
     def families(self) -> set[int]:
         return {prefix.version for prefix in self.ports_by_prefix}
+
+    def disjoint_ranges(self) -> Iterator[tuple[Address, Address, int]]:
+        """The same table as first address, last address and ports, sorted, IPv4 first."""
+        for version, kind in ((4, IPv4Address), (6, IPv6Address)):
+            spans = {
+                (int(prefix[0]), int(prefix[-1]) + 1): ports
+                for prefix, ports in self.ports_by_prefix.items()
+                if prefix.version == version
+            }
+            # Prefixes nest or are apart, so the innermost is the last to have begun.
+            waiting = sorted(spans, key=lambda span: (-span[0], span[1]))
+            entered: list[tuple[int, int]] = []
+            for start, stop in pairwise(sorted({edge for span in spans for edge in span})):
+                while entered and entered[-1][1] <= start:
+                    entered.pop()
+                while waiting and waiting[-1][0] == start:
+                    entered.append(waiting.pop())
+                if entered:
+                    yield kind(start), kind(stop - 1), spans[entered[-1]]
 
     def covers(self, address: bytes, port: int) -> bool:
         number = int.from_bytes(address)

@@ -2,18 +2,14 @@
 
 import functools
 import logging
-import os
 import socket
 from collections import Counter
 from pathlib import Path
 
 import trio
 
-from anycastd.core import gre
-from anycastd.core.flows import read_stray
-from anycastd.core.segment import BadPacket, parse_datagram
 from anycastd.core.services import Address
-from anycastd.datapath import conntrack, firewall, hooks, removal, requirements
+from anycastd.datapath import conntrack, firewall, hooks, ipvs, removal, requirements, tcprst
 from anycastd.datapath.interface import Listener, Role
 from anycastd.datapath.ledger import Ledger
 from anycastd.datapath.libbpf import TCX_EGRESS, TCX_INGRESS
@@ -21,8 +17,8 @@ from anycastd.datapath.network import Network
 from anycastd.datapath.nfqueue import StrayQueue
 from anycastd.datapath.programs import Programs
 from anycastd.datapath.sender import Sender
+from anycastd.datapath.strays import StrayTaker
 from anycastd.errors import Refusal, Unsupported
-from anycastd.ops.process import Process
 
 log = logging.getLogger(__name__)
 
@@ -34,24 +30,18 @@ class BpfDatapath:
 
     name = "bpf"
     _daemon_forwards = False
-    _listener: Listener
 
     def __init__(self, role: Role) -> None:
+        if tcprst.is_configured():
+            raise Unsupported("The module's hooks are on: run `anycastd teardown` first.")
+        ipvs.require_no_overlap(role.view.services)
         self._queued_families = role.view.services.families
         firewall.require_tools(self._queued_families)
         requirements.require_kernel()
         running = hooks.running_maps()
         self._adopting = bool(running)
         self._ledger = Ledger.read(running["ledger"]) if running else Ledger()
-        if running and (rival := self._ledger.living_daemon()):
-            raise self._ledger.refuse_rival(rival)
-        identity = [role.config.slots, role.node.slot]
-        self._has_new_identity = self._adopting and self._ledger.identity not in (
-            [*identity, key] for key in role.tunnel_keys
-        )
-        self._ledger.run_dir = str(role.run_dir)
-        self._ledger.process = list(Process.find(os.getpid()) or ())
-        self._ledger.identity = [*identity, role.tunnel_key]
+        self._has_new_identity = self._ledger.take_over(role)
 
         load = functools.partial(
             Programs, role, daemon_forwards=self._daemon_forwards, running=running
@@ -68,7 +58,8 @@ class BpfDatapath:
         self._counters: Counter[str] = Counter()
         self.tables = self._programs.tables
         self.wire = Sender(role, self._counters)
-        self._queue = StrayQueue(self._take)
+        self._taker = StrayTaker(self.wire, self._counters)
+        self._queue = StrayQueue(self._taker.take_queued)
 
     def install(self, network: Network) -> None:
         if not any(i.hookable and i.up for i in network.interfaces.values()):
@@ -83,10 +74,7 @@ class BpfDatapath:
         if self._adopting:
             log.info("Took over the hooks that were on.")
         if self._has_new_identity:
-            log.warning(
-                "This node's slot, the number of slots or the key has changed: "
-                "strays will be lost until all nodes agree."
-            )
+            log.warning(Ledger.NEW_IDENTITY)
         if not self._has_conntrack:
             log.warning(
                 "eBPF cannot reach conntrack on this kernel, so connections that a firewall "
@@ -126,22 +114,10 @@ class BpfDatapath:
             hooks.detach(hook, network.interfaces.keys() - wanted)
 
     async def serve(self, listener: Listener) -> None:
-        self._listener = listener
+        self._taker.listener = listener
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.tables.serve_events, listener)
             await self._queue.serve()
-
-    def _take(self, packet: bytes, slot: int | None) -> None:
-        may_be_cut = len(packet) == gre.MAX_INNER_LENGTH
-        try:
-            if slot is None:
-                self._listener.on_stray(read_stray(packet, may_be_cut=may_be_cut))
-                return
-            if may_be_cut:
-                parse_datagram(packet)
-            self.wire.forward(slot, packet)
-        except BadPacket:
-            self._counters["dropped_malformed" if slot is None else "dropped_too_big"] += 1
 
     def hooked_interfaces(self) -> list[str]:
         return [name for index, name in socket.if_nameindex() if hooks.is_hooked(index)]

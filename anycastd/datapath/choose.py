@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from anycastd.datapath import NAMES
 from anycastd.datapath.bpf import BpfDatapath, BpfQueueDatapath
 from anycastd.datapath.interface import Datapath, Role
+from anycastd.datapath.module import ModuleDatapath, ModuleQueueDatapath
 from anycastd.errors import Unsupported
 
 log = logging.getLogger(__name__)
@@ -13,6 +14,8 @@ log = logging.getLogger(__name__)
 _MAKERS: Mapping[str, Callable[[Role], Datapath]] = {
     "bpf": BpfDatapath,
     "bpf-queue": BpfQueueDatapath,
+    "module": ModuleDatapath,
+    "module-queue": ModuleQueueDatapath,
 }
 
 
@@ -30,4 +33,6 @@ def choose(wanted: str, role: Role) -> Datapath:
             log.info("Datapath %s cannot run. %s", other, reason)
         log.info("Chose datapath %s, the first that this host can run.", name)
         return datapath
-    raise obstacles[NAMES[0]]
+    raise Unsupported(
+        f"No datapath can run here.\n  bpf: {obstacles['bpf']}\n  module: {obstacles['module']}"
+    )

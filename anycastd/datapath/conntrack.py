@@ -1,10 +1,9 @@
 """The one sysctl that we change; kernel/bpf/conntrack.h says why."""
 
-import subprocess
 from pathlib import Path
 
 from anycastd.datapath import ctnetlink
-from anycastd.datapath.requirements import find_tool
+from anycastd.datapath.requirements import load_module
 
 _BE_LIBERAL = Path("/proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal")
 
@@ -15,8 +14,8 @@ def ensure_loaded() -> bool:
     The module tracks nothing until a firewall asks it to. But the programs can use its functions
     only if it is there when they load, and a firewall or Docker may start after us.
     """
-    if not _BE_LIBERAL.exists() and (modprobe := find_tool("modprobe")):
-        subprocess.run([modprobe, "nf_conntrack"], capture_output=True, check=False)
+    if not _BE_LIBERAL.exists():
+        load_module("nf_conntrack")
     return _BE_LIBERAL.exists()
 
 

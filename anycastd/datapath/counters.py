@@ -1,7 +1,7 @@
 """The names of the counters. docs/counters.md says what each one counts."""
 
 # In the order of kernel/bpf/counters.h.
-KERNEL = (
+BPF = (
     "delivered_syn",
     "delivered_local",
     "delivered_just_closed",
@@ -47,9 +47,50 @@ KERNEL = (
     "announcements_refused",
 )
 
+# In the order of kernel/tcprst/uapi.h.
+MODULE = (
+    "delivered_syn",
+    "delivered_local",
+    "delivered_just_closed",
+    "delivered_translated",
+    "delivered_fragment",
+    "delivered_other_gre",
+    "delivered_no_daemon",
+    "tunnel_received",
+    "queued",
+    "dropped_no_daemon",
+    "dropped_queue_full",
+    "dropped_over_limit",
+    "dropped_offered",
+    "dropped_straggler",
+    "dropped_needless_reset",
+    "dropped_truncated",
+    "dropped_malformed",
+    "dropped_tunnel_stranger",
+    "dropped_tunnel_wrong_key",
+    "dropped_tunnel_foreign_destination",
+    "dropped_too_big",
+    "dropped_no_route",
+    "dropped_kernel_error",
+    "dropped_handshake_early",
+    "homed",
+    "homed_cookie",
+    "unhomed_signed",
+    "unhomed_translated",
+    "unhomed_syn_unseen",
+    "cookies_accepted",
+    "mss_clamped",
+    "high_water_events",
+    "close_events",
+    "events_lost",
+    "announcements_refused",
+)
+
 # Every datapath reports every name, so that a script need not know which one runs.
 ALL = (
-    *KERNEL,
+    *BPF,
+    "delivered_no_daemon",
+    "dropped_no_daemon",
     "tunnel_offered",
     "dropped_queue_full",
     "dropped_over_budget",

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from anycastd.datapath import libbpf, requirements
 from anycastd.datapath.libbpf import TCX_EGRESS, TCX_INGRESS, Map, Program
 from anycastd.datapath.programs import NAMES
+from anycastd.errors import Refusal
 
 
 def ours(ifindex: int, hook: int) -> Program | None:
@@ -34,6 +35,14 @@ def running_maps() -> dict[str, Map]:
             if program := ours(ifindex, hook):
                 return program.maps()
     return {}
+
+
+def are_on() -> bool:
+    """Asks nothing of a host that cannot have them."""
+    try:
+        return bool(running_maps())
+    except Refusal:
+        return False
 
 
 def attach(program: Program, hook: int, interfaces: Iterable[int]) -> None:

@@ -1,7 +1,7 @@
 """Services that IPVS passes on to servers which answer the client directly.
 
 Their connections have no socket here, and no answer passes the hooks to show that they are served
-elsewhere. So all their segments would look like strays.
+elsewhere. So to the eBPF hooks all their segments would look like strays.
 """
 
 import re
@@ -9,17 +9,21 @@ from ipaddress import ip_address
 from pathlib import Path
 
 from anycastd.core.services import Address, ServiceTable
-from anycastd.errors import Refusal
+from anycastd.errors import Unsupported
 
 _LISTING = Path("/proc/thread-self/net/ip_vs")
 _VIRTUAL_SERVER = re.compile(r"^TCP +\[?([0-9A-Fa-f:]+)\]?:([0-9A-F]{4}) .*\n((?: +->.*\n)*)", re.M)
 
 
+def is_in_use() -> bool:
+    return _LISTING.exists() and bool(re.search(r"^(TCP|FWM) ", _LISTING.read_text(), re.M))
+
+
 def require_no_overlap(services: ServiceTable) -> None:
     if _LISTING.exists() and (found := first_overlap(_LISTING.read_text(), services)):
-        raise Refusal(
+        raise Unsupported(
             f"IPVS balances port {found[1]} of {found[0]} by direct routing or a tunnel, which the "
-            "hooks would break: take it out of the cluster file."
+            "eBPF hooks would break: take it out of the cluster file, or use the module."
         )
 
 

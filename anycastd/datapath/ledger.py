@@ -1,14 +1,16 @@
 """What `run` has changed on the host besides the hooks, so that `teardown` can undo it.
 
-It is kept in a map of the hooks, not in a file: it then lasts exactly as long as they do, whatever
-happens to the run directory.
+It is kept with the hooks, in a map or in the module, not in a file: it then lasts exactly as long
+as they do, whatever happens to the run directory.
 """
 
 import dataclasses
 import json
+import os
 from dataclasses import dataclass, field
-from typing import Self
+from typing import ClassVar, Self
 
+from anycastd.datapath.interface import Role
 from anycastd.datapath.libbpf import Map
 from anycastd.errors import Refusal
 from anycastd.ops.process import Process
@@ -19,6 +21,11 @@ FORMAT = 1
 
 @dataclass
 class Ledger:
+    NEW_IDENTITY: ClassVar = (
+        "This node's slot, the number of slots or the key has changed: "
+        "strays will be lost until all nodes agree."
+    )
+
     # Of the last daemon: the hooks belong to a network namespace, which has room for only one.
     run_dir: str = ""
     process: list[int] = field(default_factory=list)
@@ -31,7 +38,13 @@ class Ledger:
 
     @classmethod
     def read(cls, table: Map) -> Self:
-        record = json.loads(table.get(0).rstrip(b"\0"))
+        return cls.decode(table.get(0).rstrip(b"\0"))
+
+    @classmethod
+    def decode(cls, encoded: bytes) -> Self:
+        if not encoded:  # another program has configured the module
+            return cls()
+        record = json.loads(encoded)
         if record.pop("format") != FORMAT:
             raise Refusal(
                 "The hooks on this host are from a newer anycastd: "
@@ -39,9 +52,18 @@ class Ledger:
             )
         return cls(**record)
 
+    def take_over(self, role: Role) -> bool:
+        """Names this process as the daemon. Returns whether its peers will see another node."""
+        if rival := self.living_daemon():
+            raise self.refuse_rival(rival)
+        before, identity = self.identity, [role.config.slots, role.node.slot]
+        self.run_dir = str(role.run_dir)
+        self.process = list(Process.find(os.getpid()) or ())
+        self.identity = [*identity, role.tunnel_key]
+        return bool(before) and before not in ([*identity, key] for key in role.tunnel_keys)
+
     def living_daemon(self) -> Process | None:
-        daemon = Process(*self.process)
-        return daemon if daemon.is_alive else None
+        return daemon if self.process and (daemon := Process(*self.process)).is_alive else None
 
     def refuse_rival(self, daemon: Process) -> Refusal:
         return Refusal(
@@ -49,6 +71,8 @@ class Ledger:
             f"--run-dir {self.run_dir}: stop it first."
         )
 
+    def encode(self) -> bytes:
+        return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}).encode()
+
     def write(self, table: Map) -> None:
-        record = json.dumps({"format": FORMAT, **dataclasses.asdict(self)})
-        table.put(0, record.encode().ljust(table.value_size, b"\0"))
+        table.put(0, self.encode().ljust(table.value_size, b"\0"))

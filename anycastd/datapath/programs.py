@@ -105,11 +105,11 @@ class Programs:
             self._peers.put(slot, _PEER.pack(peer.address.packed, True, ifindex))
         self.tables.tunnel_interfaces = set(network.routes.values())
         mtu = role.tunnel_mtu(network)
-        mss = (max(gre.largest_mss(mtu, role.tunnel_family, inner), 48) for inner in (4, 6))
+        mss = (gre.largest_mss(mtu, role.tunnel_family, inner) for inner in (4, 6))
         self._limits.put(0, _LIMITS.pack(mtu, *mss))
 
     def counters(self) -> dict[str, int]:
-        return {name: self._counters.sum_over_cpus(i) for i, name in enumerate(counters.KERNEL)}
+        return {name: self._counters.sum_over_cpus(i) for i, name in enumerate(counters.BPF)}
 
     def relayed(self) -> list[tuple[Address, int]]:
         return [

@@ -1,4 +1,4 @@
-"""Taking the eBPF hooks off, and undoing what came with them."""
+"""Taking the hooks off, and undoing what came with them."""
 
 import socket
 import time
@@ -8,7 +8,7 @@ from pathlib import Path
 from pyroute2 import DiagSocket
 
 from anycastd.core.services import has_port
-from anycastd.datapath import conntrack, firewall, hooks
+from anycastd.datapath import conntrack, firewall, gre_device, hooks, tcprst
 from anycastd.datapath.ledger import Ledger
 from anycastd.datapath.libbpf import TCX_EGRESS, TCX_INGRESS, Map
 
@@ -22,14 +22,45 @@ _SYN_RECEIVED = 1 << 3
 
 def remove_hooks(run_dir: Path) -> bool:
     """Returns whether there were any."""
-    maps = hooks.running_maps()
-    if not maps:
-        return False
-    ledger = Ledger.read(maps["ledger"])
+    if tcprst.is_configured():
+        _remove_module_hooks(run_dir)
+        return True
+    # A daemon may have died between making the device and configuring the module.
+    had_device = gre_device.remove()
+    if tcprst.PATH.exists() and not hooks.are_on():  # such a host need not have libbpf
+        return had_device
+    return _remove_programs(run_dir) or had_device
+
+
+def _stop_daemon(ledger: Ledger, run_dir: Path) -> None:
     if daemon := ledger.living_daemon():
         if ledger.run_dir != str(run_dir):
             raise ledger.refuse_rival(daemon)
         daemon.join_and_stop()  # its run directory was deleted
+
+
+def _remove_module_hooks(run_dir: Path) -> None:
+    with tcprst.Device() as device:
+        _stop_daemon(Ledger.decode(device.status().note), run_dir)
+        # Any other homed handshake is the kernel's own, and ends without us.
+        device.set_flags(device.status().flags | tcprst.Flag.NO_HOMING)
+        if device.status().cookies_outstanding:
+            time.sleep(_COOKIE_PATIENCE)
+        undo_module(device)
+
+
+def undo_module(device: tcprst.Device) -> None:
+    """The GRE device goes first, so that it is never without its filter."""
+    gre_device.remove()
+    device.clear()
+
+
+def _remove_programs(run_dir: Path) -> bool:
+    maps = hooks.running_maps()
+    if not maps:
+        return False
+    ledger = Ledger.read(maps["ledger"])
+    _stop_daemon(ledger, run_dir)
     # A client that has seen a folded ISN needs the ingress hook until its handshake is over.
     hooks.detach(TCX_EGRESS, hooks.all_interfaces())
     _await_handshakes(maps)

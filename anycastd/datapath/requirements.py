@@ -1,12 +1,13 @@
-"""What the eBPF datapaths need of a host, checked before anything is changed."""
+"""What the datapaths need of a host, checked before anything is changed."""
 
 import os
 import platform
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
-from anycastd.datapath import libbpf
+from anycastd.datapath import libbpf, tcprst
 from anycastd.errors import Refusal, Unsupported
 
 _CAPABILITIES = {"CAP_NET_ADMIN": 12, "CAP_NET_RAW": 13, "CAP_SYS_ADMIN": 21}
@@ -39,6 +40,41 @@ def require_kernel() -> None:
             f"Linux {platform.release()} lacks bpf_sk_assign_tcp_reqsk: "
             "boot Linux 6.9 or newer (on Ubuntu 24.04, apt install linux-generic-hwe-24.04)."
         )
+
+
+def require_module() -> None:
+    if not tcprst.PATH.exists() and (failure := load_module("tcprst")):
+        if "Key was rejected" in failure or "Required key" in failure:
+            raise Unsupported(
+                "The kernel refuses the tcprst module's signature, as under Secure Boot: "
+                "enrol DKMS's key (mokutil --import /var/lib/dkms/mok.pub) and reboot."
+            )
+        raise Unsupported(
+            f"The tcprst module cannot be loaded ({failure}): run `anycastd install-module`."
+        )
+    try:
+        with tcprst.Device():
+            pass
+    except OSError as error:
+        raise Unsupported(
+            f"Cannot open {tcprst.PATH} ({error.strerror}): "
+            "run this as root on the host itself, or give the container that device."
+        ) from None
+
+
+def load_module(name: str) -> str | None:
+    """Returns what went wrong."""
+    if not (modprobe := find_tool("modprobe")):
+        return "there is no modprobe"
+    result = subprocess.run(
+        [modprobe, name],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"LC_ALL": "C"},
+        check=False,
+    )
+    words = " ".join(result.stderr.split()) or "modprobe failed"
+    return re.sub(r"^modprobe: [A-Z]+: ", "", words).rstrip(".") if result.returncode else None
 
 
 def find_tool(name: str) -> str | None:

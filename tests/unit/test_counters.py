@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_python_and_the_kernel_number_the_counters_alike():
     header = (ROOT / "kernel/bpf/counters.h").read_text()
-    assert tuple(re.findall(r"^\t(\w+),$", header.lower(), re.MULTILINE)) == counters.KERNEL
+    assert tuple(re.findall(r"^\t(\w+),$", header.lower(), re.MULTILINE)) == counters.BPF
 
 
 def test_the_docs_explain_every_counter_and_no_other():

@@ -1,0 +1,160 @@
+"""The two datapaths whose hooks are the tcprst module's."""
+
+import errno
+import logging
+import socket
+from collections import Counter
+
+import trio
+
+from anycastd.core import gre
+from anycastd.core.kernel import BATCH
+from anycastd.core.services import Address, bitmap
+from anycastd.datapath import firewall, gre_device, hooks, ipvs, removal, requirements, tcprst
+from anycastd.datapath.interface import Listener, Role
+from anycastd.datapath.ledger import Ledger
+from anycastd.datapath.module_tables import ModuleTables
+from anycastd.datapath.network import Network, netlink_errors_as_os_errors
+from anycastd.datapath.nfqueue import StrayQueue
+from anycastd.datapath.sender import Sender
+from anycastd.datapath.strays import StrayTaker
+from anycastd.datapath.tcprst import Flag, Kind
+from anycastd.errors import Refusal, Unsupported
+
+log = logging.getLogger(__name__)
+
+
+class ModuleDatapath:
+    """The hooks choose the peer, and the daemon forwards each stray that it reads."""
+
+    name = "module"
+    _flags = Flag.HOLD
+
+    def __init__(self, role: Role) -> None:
+        if hooks.are_on():
+            raise Unsupported("The eBPF hooks are on: run `anycastd teardown` first.")
+        requirements.require_module()
+        with tcprst.Device() as device:
+            status = device.status()
+        self._adopting = bool(status.configured)
+        self._ledger = Ledger.decode(status.note) if self._adopting else Ledger()
+        self._has_new_identity = self._ledger.take_over(role)
+        self._role = role
+        self._applied: tuple[object, ...] = ()
+        self._interfaces: list[str] = []
+        self._counters: Counter[str] = Counter()
+        self.wire = Sender(role, self._counters)
+        self._taker = StrayTaker(self.wire, self._counters)
+        self._queue = StrayQueue(self._taker.take_queued) if Flag.NFQUEUE in self._flags else None
+        self._device = _open_as_reader()
+        self.tables = ModuleTables(self._device, role.peers)
+
+    def install(self, network: Network) -> None:
+        try:
+            self.follow(network)
+        except BaseException:
+            # Adopted hooks carry live connections, and work whether old or new.
+            if not self._adopting:
+                removal.undo_module(self._device)
+            raise
+        if self._adopting:
+            log.info("Took over the hooks that were on.")
+        if self._has_new_identity:
+            log.warning(Ledger.NEW_IDENTITY)
+
+    @netlink_errors_as_os_errors()
+    def follow(self, network: Network) -> None:
+        self.wire.follow(network)
+        tunnel = gre_device.ensure(self._role.node.local_address)
+        mtu = self._role.tunnel_mtu(network)
+        if (tunnel, mtu) != self._applied:
+            self._configure(tunnel, mtu)
+            self._applied = tunnel, mtu
+        gre_device.bring_up(tunnel)
+        self._interfaces = [
+            each.name
+            for each in network.interfaces.values()
+            if each.up and each.hookable and each.name != gre_device.NAME
+        ]
+
+    async def serve(self, listener: Listener) -> None:
+        self._taker.listener = listener
+        async with trio.open_nursery() as nursery:
+            if self._queue:
+                nursery.start_soon(self._queue.serve)
+            while True:
+                await trio.lowlevel.wait_readable(self._device.fd)
+                self._read(listener)
+
+    def hooked_interfaces(self) -> list[str]:
+        """Netfilter's hooks are on every interface."""
+        return [*self._interfaces, gre_device.NAME]
+
+    def relayed(self) -> list[tuple[Address, int]]:
+        """None: these hooks come after NAT and proxies, and can tell each segment by itself."""
+        return []
+
+    def counters(self) -> dict[str, int]:
+        total = Counter(self._device.counters())
+        total.update(self._counters)
+        total["dropped_queue_full"] += self._queue.overflows() if self._queue else 0
+        return total
+
+    def _read(self, listener: Listener) -> None:
+        high_water, closing = [], []
+        for kind, slot, _, ip_offset, _, data in self._device.read():
+            if kind == Kind.STRAY:
+                self._taker.take(data[ip_offset:], slot)
+            elif kind == Kind.HIGH_WATER:
+                high_water.append(data)
+            elif kind == Kind.CLOSE:
+                closing.append(data)
+        for start in range(0, max(len(high_water), len(closing)), BATCH):
+            batch = slice(start, start + BATCH)
+            listener.on_connections(high_water[batch], closing[batch])
+
+    def _configure(self, tunnel: gre_device.GreDevice, mtu: int) -> None:
+        role = self._role
+        config = tcprst.Config(
+            version=tcprst.VERSION,
+            flags=self._flags | (Flag.JUDGE_LATE if ipvs.is_in_use() else 0),
+            slots=role.config.slots,
+            slot=role.node.slot,
+            mss_ipv4=gre.largest_mss(mtu, role.tunnel_family, 4),
+            mss_ipv6=gre.largest_mss(mtu, role.tunnel_family, 6),
+            local=tuple(role.node.local_address.packed),
+            keys=(socket.htonl(role.tunnel_key), socket.htonl(role.tunnel_keys[-1])),
+            device_key=socket.htonl(tunnel.key),
+            device_ifindex=tunnel.ifindex,
+            tunnel_family=role.tunnel_family,
+            queue_number=firewall.QUEUE_NUMBER,
+            note=self._ledger.encode(),
+        )
+        port_sets: dict[int, int] = {}
+        services = [
+            tcprst.SERVICE.pack(
+                first.packed,
+                last.packed,
+                port_sets.setdefault(ports, len(port_sets)),
+                first.version,
+            )
+            for first, last, ports in role.view.services.disjoint_ranges()
+        ]
+        peers = [tcprst.PEER.pack(peer.address.packed, slot) for slot, peer in role.peers.items()]
+        self._device.configure(config, services, list(map(bitmap, port_sets)), peers)
+
+
+class ModuleQueueDatapath(ModuleDatapath):
+    """The same, but strays come by NFQUEUE. That needs no firewall rule."""
+
+    name = "module-queue"
+    _flags = Flag.HOLD | Flag.NFQUEUE
+
+
+def _open_as_reader() -> tcprst.Device:
+    try:
+        return tcprst.Device(reading=True)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        raise Refusal(f"Another program is reading {tcprst.PATH}: stop it first.") from None

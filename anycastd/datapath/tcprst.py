@@ -1,0 +1,245 @@
+"""/dev/tcprst, as kernel/tcprst/uapi.h describes it."""
+
+import ctypes
+import enum
+import errno
+import fcntl
+import os
+import struct
+from collections.abc import Collection, Iterator, Sequence
+from ctypes import c_char, c_uint8, c_uint16, c_uint32, c_uint64
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from anycastd.core.flows import FLOW_LENGTH
+from anycastd.core.kernel import BATCH
+from anycastd.datapath import counters
+from anycastd.errors import Refusal
+
+PATH = Path("/dev/tcprst")
+VERSION = 1
+MAX_SLOTS = 256
+MAX_RECORD = 66048
+NOTE_SIZE = 8192
+
+SERVICE = struct.Struct("=16s16sHBx")
+PEER = struct.Struct("=16sI")
+RECORD = struct.Struct("=IHBBIIHH4x")
+
+_COUNTERS = struct.Struct("=128Q")
+_ANSWERS = struct.Struct(f"={2 * MAX_SLOTS}I")
+_FORWARD = 1
+
+
+class Flag(enum.IntFlag):
+    HOLD = 1
+    NFQUEUE = 2
+    NO_HOMING = 4
+    JUDGE_LATE = 8
+
+
+class Table(enum.IntEnum):
+    ANNOUNCED = 0
+    LEARNED = 1
+
+
+class Kind(enum.IntEnum):
+    STRAY = 0
+    HIGH_WATER = 1
+    CLOSE = 2
+
+
+class Record(NamedTuple):
+    kind: int
+    slot: int | None  # to forward a stray to
+    ifindex: int
+    ip_offset: int
+    tcp_offset: int
+    data: bytes
+
+
+class Config(ctypes.Structure):
+    _fields_ = (
+        ("version", c_uint32),
+        ("flags", c_uint32),
+        ("slots", c_uint16),
+        ("slot", c_uint16),
+        ("mss_ipv4", c_uint16),
+        ("mss_ipv6", c_uint16),
+        ("local", c_uint8 * 16),
+        ("keys", c_uint32 * 2),
+        ("device_key", c_uint32),
+        ("device_ifindex", c_uint32),
+        ("tunnel_family", c_uint8),
+        ("zero", c_uint8),
+        ("queue_number", c_uint16),
+        ("service_count", c_uint32),
+        ("port_set_count", c_uint32),
+        ("peer_count", c_uint32),
+        ("services", c_uint64),
+        ("port_sets", c_uint64),
+        ("peers", c_uint64),
+        ("note", c_char * NOTE_SIZE),
+    )
+
+
+class Status(ctypes.Structure):
+    _fields_ = (
+        ("version", c_uint32),
+        ("flags", c_uint32),
+        ("configured", c_uint8),
+        ("cookies_outstanding", c_uint8),
+        ("zero", c_uint8 * 6),
+        ("note", c_char * NOTE_SIZE),
+    )
+
+
+class Batch(ctypes.Structure):
+    _fields_ = (
+        ("table", c_uint32),
+        ("count", c_uint32),
+        ("cursor", c_uint32),
+        ("zero", c_uint32),
+        ("items", c_uint64),
+        ("bytes", c_uint64),
+    )
+
+
+def _request(number: int, *, takes: int = 0, gives: int = 0) -> int:
+    """_IOC, as x86, Arm and RISC-V lay it out."""
+    return bool(gives) << 31 | bool(takes) << 30 | (takes or gives) << 16 | 0xAC << 8 | number
+
+
+class Request(enum.IntEnum):
+    GET_STATUS = _request(0x70, gives=ctypes.sizeof(Status))
+    CONFIGURE = _request(0x71, takes=ctypes.sizeof(Config))
+    CLEAR = _request(0x72)
+    SET_FLAGS = _request(0x73, takes=4)
+    SET_DOWN = _request(0x74, takes=MAX_SLOTS)
+    GET_COUNTERS = _request(0x75, gives=_COUNTERS.size)
+    GET_ANSWERS = _request(0x76, gives=_ANSWERS.size)
+    JUDGE = _request(0x77, takes=ctypes.sizeof(Batch))
+    PUT = _request(0x78, takes=ctypes.sizeof(Batch))
+    DELETE = _request(0x79, takes=ctypes.sizeof(Batch))
+    LIST = _request(0x7A, takes=ctypes.sizeof(Batch), gives=ctypes.sizeof(Batch))
+
+
+def _buffer(content: bytes) -> ctypes.Array[c_char]:
+    return ctypes.create_string_buffer(content, len(content))
+
+
+class Device:
+    """An open file, which stays with the network namespace that it was opened in."""
+
+    def __init__(self, *, reading: bool = False) -> None:
+        self.fd = os.open(PATH, (os.O_RDWR if reading else os.O_WRONLY) | os.O_NONBLOCK)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.fd)
+
+    def status(self) -> Status:
+        status = Status()
+        fcntl.ioctl(self.fd, Request.GET_STATUS, status)
+        if status.version != VERSION:
+            raise Refusal(
+                f"The tcprst module that is loaded has interface {status.version}, and this "
+                f"anycastd {VERSION}: run teardown with the anycastd that it came with, "
+                "then `rmmod tcprst` and `anycastd install-module`."
+            )
+        return status
+
+    def configure(
+        self,
+        config: Config,
+        services: Sequence[bytes],
+        port_sets: Sequence[bytes],
+        peers: Sequence[bytes],
+    ) -> None:
+        arrays = [_buffer(b"".join(items)) for items in (services, port_sets, peers)]
+        config.services, config.port_sets, config.peers = map(ctypes.addressof, arrays)
+        config.service_count, config.port_set_count = len(services), len(port_sets)
+        config.peer_count = len(peers)
+        fcntl.ioctl(self.fd, Request.CONFIGURE, config)
+
+    def clear(self) -> None:
+        fcntl.ioctl(self.fd, Request.CLEAR)
+
+    def set_flags(self, flags: int) -> None:
+        fcntl.ioctl(self.fd, Request.SET_FLAGS, c_uint32(flags))
+
+    def set_down(self, slots: Collection[int]) -> None:
+        fcntl.ioctl(self.fd, Request.SET_DOWN, bytes(slot in slots for slot in range(MAX_SLOTS)))
+
+    def counters(self) -> dict[str, int]:
+        values = _COUNTERS.unpack(self._get(Request.GET_COUNTERS, _COUNTERS.size))
+        return dict(zip(counters.MODULE, values, strict=False))
+
+    def probe_answers(self) -> Sequence[tuple[int, int]]:
+        counts = _ANSWERS.unpack(self._get(Request.GET_ANSWERS, _ANSWERS.size))
+        return list(zip(counts[::2], counts[1::2], strict=True))
+
+    def judge(self, questions: Sequence[bytes]) -> bytes:
+        return self._run(Request.JUDGE, 0, questions)
+
+    def put(self, table: Table, flows: Sequence[bytes], value: int) -> bytes:
+        """Returns for each whether there was room."""
+        return self._run(Request.PUT, table, flows, value)
+
+    def delete(self, table: Table, flows: Sequence[bytes]) -> None:
+        self._run(Request.DELETE, table, flows)
+
+    def entries(self, table: Table) -> Iterator[list[tuple[bytes, int]]]:
+        """Batches, some of them empty."""
+        flows, values = _buffer(bytes(BATCH * FLOW_LENGTH)), _buffer(bytes(BATCH))
+        batch = Batch(table, items=ctypes.addressof(flows), bytes=ctypes.addressof(values))
+        while True:
+            batch.count = BATCH
+            fcntl.ioctl(self.fd, Request.LIST, batch)
+            listed = flows.raw
+            yield [
+                (listed[i * FLOW_LENGTH : (i + 1) * FLOW_LENGTH], value)
+                for i, value in enumerate(values.raw[: batch.count])
+            ]
+            if not batch.cursor:
+                return
+
+    def read(self) -> list[Record]:
+        """A batch of those that wait."""
+        try:
+            return parse_records(os.read(self.fd, MAX_RECORD))
+        except BlockingIOError:
+            return []
+
+    def _get(self, request: Request, size: int) -> bytearray:
+        fcntl.ioctl(self.fd, request, answer := bytearray(size))
+        return answer
+
+    def _run(self, request: Request, table: int, items: Sequence[bytes], value: int = 0) -> bytes:
+        packed, values = _buffer(b"".join(items)), _buffer(bytes([value]) * len(items))
+        batch = Batch(table, len(items), 0, 0, *map(ctypes.addressof, (packed, values)))
+        fcntl.ioctl(self.fd, request, batch)
+        return values.raw
+
+
+def parse_records(chunk: bytes) -> list[Record]:
+    records, at = [], 0
+    while at < len(chunk):
+        length, kind, flags, slot, size, ifindex, ip, tcp = RECORD.unpack_from(chunk, at)
+        data = chunk[at + RECORD.size : at + RECORD.size + size]
+        records.append(Record(kind, slot if flags & _FORWARD else None, ifindex, ip, tcp, data))
+        at += length
+    return records
+
+
+def is_configured() -> bool:
+    """Whether the module's hooks are on in this network namespace."""
+    try:
+        with Device() as device:
+            return bool(device.status().configured)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENODEV, errno.ENXIO, errno.EPERM, errno.EACCES):
+            return False
+        raise
