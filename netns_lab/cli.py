@@ -1,5 +1,6 @@
 """The `anycast-lab` command."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -8,7 +9,8 @@ import signal
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
@@ -16,8 +18,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from anycastd.datapath import NAMES as DATAPATHS
-from netns_lab import product, runner, servers, traffic, workspace
+from anycastd.datapath import NAMES
+from netns_lab import product, runner, scale, servers, traffic, workspace
 from netns_lab.host import LabError, tool
 from netns_lab.scenarios import SCENARIOS
 from netns_lab.topology import VIP, Lab, Layout
@@ -27,11 +29,26 @@ _name_option = click.option(
 )
 
 
+_DATAPATHS = ("auto", *NAMES)
+
+
+def _check_datapaths(_context: click.Context, _option: click.Parameter, value: str) -> str:
+    for name in value.split(","):
+        if name not in _DATAPATHS:
+            raise click.BadParameter(f"{name!r} is not one of {', '.join(_DATAPATHS)}.")
+    return value
+
+
 def _setup_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives the command one argument, `setup`, for all of these."""
 
     @click.option(
-        "--datapath", type=click.Choice(["auto", *DATAPATHS]), default="auto", show_default=True
+        "--datapath",
+        default="auto",
+        show_default=True,
+        metavar=f"[{'|'.join(_DATAPATHS)}]",
+        callback=_check_datapaths,
+        help="Or several with commas between them, at which the nodes take turns.",
     )
     @click.option(
         "--tunnel",
@@ -58,6 +75,8 @@ def _setup_options(command: Callable[..., None]) -> Callable[..., None]:
     def wrapper(
         datapath: str, tunnel: str, listen: str, offloads: bool, nodes: int, **rest: Any
     ) -> None:
+        if datapath.count(",") >= nodes:
+            raise click.BadParameter("there are more of them than nodes.", param_hint="--datapath")
         layout = Layout(nodes=nodes, offloads=offloads)
         command(setup=runner.Setup(datapath, int(tunnel[-1]), listen == "wildcard", layout), **rest)
 
@@ -105,22 +124,33 @@ def list_scenarios() -> None:
 @click.argument(
     "names", metavar="SCENARIO...", nargs=-1, required=True, type=click.Choice(SCENARIOS)
 )
+@click.option(
+    "--guest",
+    metavar="KERNEL",
+    help="Run them in an emulated guest with this series of Debian's Linux, such as 6.1 or 6.12, "
+    "and the module loaded.",
+)
 @_setup_options
-def run(names: tuple[str, ...], setup: runner.Setup) -> None:
+def run(names: tuple[str, ...], guest: str | None, setup: runner.Setup) -> None:
     """Run scenarios: in a control, where each must fail, then with anycastd.
 
     Exits with 0 only if every one held.
     """
-    for name in ("curl", "nginx"):
+    for name in ("curl", "ip", "nft", "nginx"):
         tool(name)
+    if guest is not None:
+        from netns_lab.guest.machine import run_in_guest
+
+        command = [sys.executable, "-P", "-m", "netns_lab", "run", *names, *_as_options(setup)]
+        sys.exit(run_in_guest(guest, command))
     console = Console(highlight=False, markup=False)
     failed = []
     for name in names:
         console.print(f"\n{name}: {SCENARIOS[name].summary}", style="bold", soft_wrap=True)
         control = "hooks only" if SCENARIOS[name].control_has_hooks else "stock"
-        with console.status(f"the control ({control})"):
-            outcomes = runner.play(SCENARIOS[name], dataclasses.replace(setup, datapath=None))
-        with console.status("with anycastd"):
+        with _progress(console, f"the control ({control})"):
+            outcomes = runner.play(SCENARIOS[name], setup, control=True)
+        with _progress(console, "with anycastd"):
             outcomes += runner.play(SCENARIOS[name], setup)
         console.print(_tabulate(outcomes, control))
         for outcome in outcomes:
@@ -132,6 +162,31 @@ def run(names: tuple[str, ...], setup: runner.Setup) -> None:
     if failed:
         raise click.ClickException(f"Did not hold: {', '.join(failed)}.")
     console.print(f"Held: {', '.join(names)}.", style="bold green")
+
+
+def _as_options(setup: runner.Setup) -> list[str]:
+    return [
+        f"--datapath={setup.datapath}",
+        f"--tunnel=ipv{setup.tunnel_family}",
+        f"--listen={'wildcard' if setup.wildcard else 'vip'}",
+        "--offloads" if setup.layout.offloads else "--no-offloads",
+        f"--nodes={setup.layout.nodes}",
+    ]
+
+
+@contextlib.contextmanager
+def _progress(console: Console, what: str) -> Iterator[None]:
+    """A guest has no terminal for a spinner, and no time to spare for one."""
+    if not scale.IS_EMULATED:
+        with console.status(what):
+            yield
+        return
+    began = time.monotonic()
+    console.print(f"  {what} ...", end="")
+    try:
+        yield
+    finally:
+        console.print(f" {time.monotonic() - began:.0f} s")
 
 
 def _tabulate(outcomes: list[runner.Outcome], control: str) -> Table:

@@ -11,10 +11,22 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+from netns_lab.scale import patience, scaled
+
 NAMESPACES = Path("/run/netns")
 
 _CLONE_NEWNET = 0x40000000
-_PACKAGES = {"ip": "iproute2", "nft": "nftables", "nsenter": "util-linux"}
+_PACKAGES = {
+    "busybox": "busybox-static",
+    "depmod": "kmod",
+    "ip": "iproute2",
+    "modprobe": "kmod",
+    "nft": "nftables",
+    "nsenter": "util-linux",
+    "qemu-system-x86_64": "qemu-system-x86",
+    "setpriv": "util-linux",
+    "strip": "binutils",
+}
 _T = TypeVar("_T")
 
 
@@ -28,10 +40,16 @@ def tool(name: str) -> str:
     raise LabError(f"The lab needs {name}: install it (apt install {_PACKAGES.get(name, name)}).")
 
 
-def run(*command: str | Path, stdin: str = "", timeout: float = 60) -> str:
+def run(*command: str | Path, stdin: str = "", cwd: Path | None = None, timeout: float = 60) -> str:
     """Returns what the command prints."""
     result = subprocess.run(
-        command, input=stdin, capture_output=True, text=True, timeout=timeout, check=False
+        command,
+        input=stdin,
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        timeout=patience(timeout),
+        check=False,
     )
     if result.returncode:
         raise LabError(f"`{' '.join(map(str, command))}` failed: {result.stderr.strip()}")
@@ -39,11 +57,12 @@ def run(*command: str | Path, stdin: str = "", timeout: float = 60) -> str:
 
 
 def wait_until(condition: Callable[[], _T | None], what: str, timeout: float = 30) -> _T:
+    timeout = patience(timeout)
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise LabError(f"Waited {timeout:g} s in vain for {what}.")
-        time.sleep(0.01)
+        time.sleep(scaled(0.01, emulated=0.1))
     return result
 
 

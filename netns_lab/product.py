@@ -1,22 +1,20 @@
 """anycastd on the lab's nodes, driven by its command line as an operator would."""
 
+import itertools
 import json
 import re
 import resource
-import subprocess
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from signal import SIGTERM, Signals
 from typing import Any
 
-from netns_lab.host import Host, LabError, run, wait_until
+from netns_lab import launcher, scale
+from netns_lab.host import Host, LabError, wait_until
 from netns_lab.servers import GREETER_PORT, HTTP_PORT
 from netns_lab.topology import FAMILIES, VIP, Lab
 
-# -P: a directory named anycastd where the user happens to stand must not hide the installed one.
-ANYCASTD = (sys.executable, "-P", "-m", "anycastd")
 RESET_HOLD = 5  # seconds; the default
 
 
@@ -36,13 +34,13 @@ class Cluster:
         ports: Sequence[int | str] = (HTTP_PORT, GREETER_PORT),
     ) -> None:
         self._lab = lab
-        self._daemons: dict[Host, subprocess.Popen[bytes]] = {}
+        self._daemons: dict[Host, launcher.Process] = {}
         self.file = lab.directory / "cluster.toml"
         self._tunnel_family = tunnel_family
         self._ports = ports
         self.write_file(slots)
         if not (key := lab.directory / "cluster.key").exists():
-            run(*ANYCASTD, "keygen", key)
+            launcher.call(None, "keygen", key)
 
     def write_file(self, slots: int | None = None) -> None:
         lab, ports = self._lab, json.dumps(self._ports)
@@ -56,16 +54,18 @@ class Cluster:
         self.file.write_text("\n".join(tables))
 
     def start(self, datapath: str = "auto", nodes: Sequence[Host] | None = None) -> None:
-        """Returns when each is ready and, unless only some are named, all are in sync."""
+        """Returns when each is ready and, unless only some are named, all are in sync.
+
+        The lab's nodes take turns at several datapaths with commas between them.
+        """
+        datapaths = dict(zip(self._lab.nodes, itertools.cycle(datapath.split(","))))
         for node in nodes or self._lab.nodes:
-            with (node.directory / "anycastd.log").open("w") as log:
-                self._daemons[node] = node.spawn(
-                    *ANYCASTD,
-                    *("run", "--config", self.file, "--node", node.name),
-                    *("--datapath", datapath, "--run-dir", run_dir(node)),
-                    stdout=log,
-                    stderr=log,
-                )
+            self._daemons[node] = launcher.spawn(
+                node,
+                *("run", "--config", self.file, "--node", node.name),
+                *("--datapath", datapaths[node], "--run-dir", run_dir(node)),
+                log=node.directory / "anycastd.log",
+            )
         for node in nodes or self._lab.nodes:
             self._await_ready(node)
         if not nodes:
@@ -85,14 +85,14 @@ class Cluster:
     def stop(self, node: Host, how: Signals = SIGTERM) -> int:
         """Ends the daemon, which leaves its hooks on. Returns its exit status."""
         self.signal(node, how)
-        return self._daemons[node].wait(30)
+        return self._daemons[node].wait(scale.patience(30))
 
     def teardown(self, node: Host) -> None:
-        node.run(*ANYCASTD, "teardown", "--run-dir", run_dir(node))
+        launcher.call(node, "teardown", "--run-dir", run_dir(node))
 
     def status(self, node: Host) -> dict[str, Any]:
         report: dict[str, Any] = json.loads(
-            run(*ANYCASTD, "status", "--json", "--run-dir", run_dir(node))
+            launcher.call(None, "status", "--json", "--run-dir", run_dir(node))
         )
         return report
 

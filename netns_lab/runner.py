@@ -3,7 +3,7 @@
 import signal
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from netns_lab import servers
 from netns_lab.product import Cluster
@@ -15,7 +15,7 @@ from netns_lab.traffic import Tally
 
 @dataclass(frozen=True)
 class Setup:
-    datapath: str | None = "auto"  # None: the control
+    datapath: str | None = "auto"  # None: the control. Or several, as `Cluster.start` takes them.
     tunnel_family: int = 4
     wildcard: bool = False  # nginx listens on every address, not on the VIPs
     layout: Layout = field(default_factory=Layout)
@@ -52,14 +52,18 @@ def equip(lab: Lab, setup: Setup, slots: int | None = None) -> Stage:
     if setup.datapath is None:
         return Stage(lab, cluster, None)
     cluster.start(setup.datapath)
-    return Stage(lab, cluster, cluster.status(lab.nodes[0])["datapath"])
+    chosen = [
+        cluster.status(node)["datapath"] for node in lab.nodes[: setup.datapath.count(",") + 1]
+    ]
+    return Stage(lab, cluster, ",".join(chosen))
 
 
-def play(scenario: Scenario, setup: Setup) -> list[Outcome]:
+def play(scenario: Scenario, setup: Setup, *, control: bool = False) -> list[Outcome]:
+    """Of the datapath, a control takes at most the hooks."""
     with Lab(setup.layout) as lab:
-        stage = equip(lab, setup, scenario.slots)
-        if setup.datapath is None and scenario.control_has_hooks:
-            stage.cluster.start()
+        stage = equip(lab, replace(setup, datapath=None) if control else setup, scenario.slots)
+        if control and scenario.control_has_hooks:
+            stage.cluster.start(setup.datapath or "auto")
             for node in lab.nodes:
                 stage.cluster.stop(node, signal.SIGKILL)
         return list(observe(scenario, stage))

@@ -305,8 +305,9 @@ def _await_links(host: Host) -> None:
             link["operstate"] == "UP"
             and any(a["scope"] == "link" for a in link["addr_info"])
             and not any(a.get("tentative") for a in link["addr_info"])
-            for link in json.loads(host.run("ip", "-json", "address", "show"))
-            if link["ifname"] != "lo"
+            # Not lo, nor the devices that a tunnel's module puts in every namespace.
+            for link in json.loads(host.run("ip", "-json", "address", "show", "type", "veth"))
+            if link
         )
 
     wait_until(are_ready, f"the links of {host.name} to come up")

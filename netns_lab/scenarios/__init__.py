@@ -32,7 +32,7 @@ SCENARIOS = {
         Scenario(paths.syn_only),
         Scenario(paths.short_connections),
         Scenario(paths.server_first),
-        Scenario(lasting.long_download),
+        Scenario(lasting.long_download, slots=lasting.LONG_SLOTS),
         Scenario(lasting.restart, slots=256),
         Scenario(lasting.late_join, slots=256),
         Scenario(lasting.partition, slots=256),

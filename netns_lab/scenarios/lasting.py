@@ -7,27 +7,31 @@ from netns_lab import paced, traffic
 from netns_lab.host import Host
 from netns_lab.paced import Download, Paced, Upload
 from netns_lab.product import RESET_HOLD
+from netns_lab.scale import patience, scaled
 from netns_lab.stage import Stage
 from netns_lab.topology import FAMILIES, Lab
 from netns_lab.traffic import MIB, Tally
 
 PAST_RANGE = 20 * MIB  # at 256 slots
 
-_WRAPS = (4096 + 256) * MIB
-_SIZE = 64 * MIB
-_OUTRUN_PATIENCE = 60  # seconds
+# Round the whole sequence space; or, with the smallest ranges, through those of all three nodes.
+_LONG, LONG_SLOTS = scaled(((4096 + 256) * MIB, 16), emulated=(52 * MIB, 256))
+_SIZE = scaled(64, emulated=44) * MIB
+_UPLOAD_SIZE, _UPLOAD_BEGUN = scaled((24 * MIB, 4 * MIB), emulated=(4 * MIB, MIB))
+_OUTAGES = scaled((1, 60), emulated=(RESET_HOLD + 2,))  # seconds
+_OUTRUN_PATIENCE = patience(60)
 
 
 def long_download(stage: Stage) -> Iterator[Tally]:
-    """Sprayed downloads of over 4 GiB, and others that outrun their announcements."""
+    """Sprayed downloads far past their range, and others that outrun their announcements."""
     lab, owner = stage.lab, stage.lab.nodes[0]
     lab.spray()
     for family in FAMILIES:
-        yield traffic.short_connections(lab, family, count=5000)
+        yield traffic.short_connections(lab, family, count=scaled(5000, emulated=50))
     stage.require(not stage.counters()["announcements"], "a short connection was announced")
 
     for family in FAMILIES:
-        yield paced.finish(f"IPv{family} 4.25 GiB", [Download(lab, family, _WRAPS)])
+        yield paced.finish(f"IPv{family} {_LONG // MIB:,} MiB", [Download(lab, family, _LONG)])
     stage.await_tables()
     announced = stage.counters()["announcements"]
     stage.require(announced == 2, f"two long connections made {announced} announcements")
@@ -45,17 +49,17 @@ def long_download(stage: Stage) -> Iterator[Tally]:
 
 
 def restart(stage: Stage) -> Iterator[Tally]:
-    """kill -9 of one daemon and of all, for a second and a minute, in mid-transfer."""
+    """kill -9 of one daemon and of all, for a short time and a long one, in mid-transfer."""
     lab = stage.lab
     first, second = lab.nodes[:2]
     # Both own transfers, so the first is the owner of some and a forwarder of the others.
-    for seconds in (1, 60):
+    for seconds in _OUTAGES:
         for who, victims in (("one", [first]), ("all", lab.nodes)):
             announced, young, uploads = [], [], []
             for owner in (first, second):
                 announced += _begin(lab, owner, Download, PAST_RANGE)
                 young += _begin(lab, owner, Download, MIB)
-                uploads += _begin(lab, owner, Upload, 4 * MIB)
+                uploads += _begin(lab, owner, Upload, _UPLOAD_BEGUN)
             stage.await_status(lab.nodes, "the announcements", lambda status: status["learned"])
             lab.spray()
             with stage.killed(victims):
@@ -69,7 +73,7 @@ def late_join(stage: Stage) -> Iterator[Tally]:
     lab = stage.lab
     owner, late = lab.nodes[0], lab.nodes[-1]
     stage.tear_down(late)
-    transfers = _begin(lab, owner, Download, PAST_RANGE) + _begin(lab, owner, Upload, 4 * MIB)
+    transfers = _begin(lab, owner, Download, PAST_RANGE) + _begin(lab, owner, Upload, _UPLOAD_BEGUN)
     stage.await_status([owner], "the announcements", lambda status: status["announced"] == 2)
     stage.start([late])
     stage.await_tables(**{owner.name: 2})
@@ -85,7 +89,7 @@ def partition(stage: Stage) -> Iterator[Tally]:
     owner, *others = lab.nodes
     ending = _begin(lab, owner, Download, PAST_RANGE)
     stage.await_tables(**{owner.name: 2})
-    young = _begin(lab, owner, Download, MIB) + _begin(lab, owner, Upload, 4 * MIB)
+    young = _begin(lab, owner, Download, MIB) + _begin(lab, owner, Upload, _UPLOAD_BEGUN)
 
     # Downloads leave their range meanwhile, so nodes hold segments for which they know no owner.
     lab.spray()
@@ -95,7 +99,7 @@ def partition(stage: Stage) -> Iterator[Tally]:
     yield paced.finish("short partition", [*ending, *young])
     stage.await_tables()
 
-    transfers = _begin(lab, owner, Download, PAST_RANGE) + _begin(lab, owner, Upload, 4 * MIB)
+    transfers = _begin(lab, owner, Download, PAST_RANGE) + _begin(lab, owner, Upload, _UPLOAD_BEGUN)
     stage.await_tables(**{owner.name: 2})
     with lab.partitioned(owner):
         stage.await_status(
@@ -110,7 +114,7 @@ def partition(stage: Stage) -> Iterator[Tally]:
 def _begin(lab: Lab, owner: Host, kind: type[Download | Upload], position: int) -> list[Paced]:
     """A transfer of each family on this node, brought so far."""
     lab.pin(owner)
-    size = _SIZE if kind is Download else 24 * MIB
+    size = _SIZE if kind is Download else _UPLOAD_SIZE
     transfers: list[Paced] = [kind(lab, family, size) for family in FAMILIES]
     paced.bring(transfers, position)
     return transfers

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from netns_lab import servers, traffic
+from netns_lab.scale import scaled
 from netns_lab.stage import Stage
 from netns_lab.topology import FAMILIES
 from netns_lab.traffic import MIB, Tally
@@ -16,7 +17,7 @@ def split_path(stage: Stage) -> Iterator[Tally]:
     lab.spray()
     for family in FAMILIES:
         for transfers in _BOTH_WAYS:
-            yield transfers(lab, family, count=40)
+            yield transfers(lab, family, count=scaled(40, emulated=4))
 
 
 def route_change(stage: Stage) -> Iterator[Tally]:
@@ -26,7 +27,13 @@ def route_change(stage: Stage) -> Iterator[Tally]:
     for family in FAMILIES:
         for transfers in _BOTH_WAYS:
             lab.pin(before)
-            yield transfers(lab, family, count=10, size=4 * MIB, midway=lambda: lab.pin(after))
+            yield transfers(
+                lab,
+                family,
+                count=scaled(10, emulated=2),
+                size=4 * MIB,
+                midway=lambda: lab.pin(after),
+            )
 
 
 def syn_only(stage: Stage) -> Iterator[Tally]:
@@ -35,16 +42,16 @@ def syn_only(stage: Stage) -> Iterator[Tally]:
     lab.pin_syns(lab.nodes[0])
     for family in FAMILIES:
         for transfers in _BOTH_WAYS:
-            yield transfers(lab, family, count=10)
+            yield transfers(lab, family, count=scaled(10, emulated=2))
 
 
 def short_connections(stage: Stage) -> Iterator[Tally]:
-    """10,000 short connections of each family, sprayed, under 1% loss."""
+    """Many short connections, sprayed, under 1% loss."""
     lab = stage.lab
     lab.spray()
     lab.lose(0.01)
     for family in FAMILIES:
-        yield traffic.short_connections(lab, family, count=10_000)
+        yield traffic.short_connections(lab, family, count=scaled(10_000, emulated=500))
 
 
 def server_first(stage: Stage) -> Iterator[Tally]:
@@ -54,4 +61,4 @@ def server_first(stage: Stage) -> Iterator[Tally]:
     lab.lose(0.01)
     with servers.greeters(lab):
         for family in FAMILIES:
-            yield traffic.conversations(lab, family, count=1000)
+            yield traffic.conversations(lab, family, count=scaled(1000, emulated=200))

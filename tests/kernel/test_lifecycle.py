@@ -20,7 +20,8 @@ from anycastd.ops import rundir
 from anycastd.ops.process import Process
 from netns_lab import servers, traffic
 from netns_lab.host import tool, wait_until
-from netns_lab.product import ANYCASTD, run_dir
+from netns_lab.launcher import ANYCASTD
+from netns_lab.product import run_dir
 
 
 def snapshot(node):

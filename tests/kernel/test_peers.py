@@ -13,7 +13,8 @@ from wire import Puppet
 
 from netns_lab import LabError
 from netns_lab.host import run, wait_until
-from netns_lab.product import ANYCASTD, Cluster
+from netns_lab.launcher import ANYCASTD
+from netns_lab.product import Cluster
 from netns_lab.scenarios.lasting import PAST_RANGE
 from netns_lab.topology import SYNC_PORT
 

@@ -25,7 +25,7 @@ def test_daemons_are_killed_in_mid_transfer(datapath):
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_the_control_breaks(name):
-    outcomes = runner.play(SCENARIOS[name], runner.Setup(datapath=None))
+    outcomes = runner.play(SCENARIOS[name], runner.Setup(), control=True)
     assert not complaints(outcomes)
     assert all(each.tally.intact <= each.tally.transfers / 2 for each in outcomes)
 

@@ -1,0 +1,156 @@
+"""Debian's kernels, unpacked into a cache but never installed, and the module for each."""
+
+import contextlib
+import fcntl
+import os
+import platform
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from anycastd import dkms
+from netns_lab.host import LabError, run, tool
+
+_PATIENCE = 1800  # seconds, for a download or a build
+# Of these, a guest needs next to nothing, and depmod would take long over them.
+_KEPT_DRIVERS = ("virtio", "char", "net")
+_KEPT_FILE_SYSTEMS = ("9p", "fscache", "netfs", "overlayfs")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    release: str
+    root: Path  # where its packages are unpacked
+
+    @property
+    def image(self) -> Path:
+        return self.root / "boot" / f"vmlinuz-{self.release}"
+
+    @property
+    def modules(self) -> Path:
+        return self.root / "lib/modules" / self.release
+
+    @property
+    def headers(self) -> Path:
+        return self.root / "usr/src" / f"linux-headers-{self.release}"
+
+
+def cache() -> Path:
+    return (
+        Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "anycast-lab"
+    )
+
+
+def fetch(series: str, tell: Callable[[str], object] = print) -> Kernel:
+    """The newest release of a series, such as 6.1, that apt knows or the cache has."""
+    if not re.fullmatch(r"\d+\.\d+", series):
+        raise LabError(f"{series!r} is no series of Linux: name one such as 6.1 or 6.12.")
+    if platform.machine() != "x86_64":
+        raise LabError(f"A guest needs an x86_64 machine, and this is {platform.machine()}.")
+    with _locked(series):
+        cached = of_series(series, [path.name for path in cache().iterdir()])
+        releases = of_series(series, [*cached, *_offered()])
+        if not releases:
+            raise LabError(
+                f"apt offers no Linux {series} with headers. Debian 12 has 6.1 and 6.12: "
+                "run `apt update` there, with its security archive."
+            )
+        kernel = Kernel(releases[-1], cache() / releases[-1])
+        if kernel.release not in cached:
+            tell(f"Fetching Linux {kernel.release} into {cache()}.")
+            try:
+                _unpack(kernel)
+            except LabError as error:
+                if not cached:
+                    raise LabError(f"{error} `apt update` may help.") from None
+                tell(f"{error} Using Linux {cached[-1]} instead.")
+                return Kernel(cached[-1], cache() / cached[-1])
+            for old in cached[:-1]:  # a guest may be running on the last
+                shutil.rmtree(cache() / old)
+    return kernel
+
+
+def of_series(series: str, releases: list[str]) -> list[str]:
+    """Oldest first. Of the plain flavour: cloud kernels lack 9p."""
+    pattern = re.compile(rf"{re.escape(series)}\.\d+(-\d+|\+[a-z0-9.+]+)?-amd64")
+    found = set(filter(pattern.fullmatch, releases))
+    return sorted(found, key=lambda release: [int(n) for n in re.findall(r"\d+", release)])
+
+
+def module_for(kernel: Kernel, tell: Callable[[str], object] = print) -> Path:
+    module = kernel.root / f"tcprst-{dkms.source_version()}.ko"
+    with _locked(kernel.release):
+        if not module.exists():
+            tell(f"Building tcprst for Linux {kernel.release}.")
+            with tempfile.TemporaryDirectory(dir=kernel.root) as directory:
+                build(kernel, Path(directory))
+                run(tool("strip"), "--strip-debug", f"{directory}/tcprst.ko")
+                Path(directory, "tcprst.ko").rename(module)
+    return module
+
+
+def build(kernel: Kernel, directory: Path, *settings: str) -> str:
+    """Builds a copy of the source there. Returns the warnings."""
+    for path in dkms.source_files():
+        shutil.copy(path, directory)
+    command = [tool("make"), "--silent", f"--jobs={os.cpu_count()}", "-C", str(kernel.headers)]
+    # Type information would need pahole.
+    command += [f"M={directory}", "CONFIG_DEBUG_INFO_BTF_MODULES=", *settings, "modules"]
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("MAKE", "MFLAGS"))}
+    result = subprocess.run(
+        command, capture_output=True, text=True, env=environment, timeout=_PATIENCE, check=False
+    )
+    if result.returncode:
+        raise LabError(f"tcprst did not build for Linux {kernel.release}:\n{result.stderr.strip()}")
+    return result.stdout + result.stderr
+
+
+@contextlib.contextmanager
+def _locked(name: str) -> Iterator[None]:
+    cache().mkdir(parents=True, exist_ok=True)
+    with (cache() / f".{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _offered() -> list[str]:
+    if not shutil.which("apt-cache"):
+        return []
+    names = set(run("apt-cache", "pkgnames", "linux-").split())
+    releases = (name.removeprefix("linux-headers-") for name in names)
+    return [release for release in releases if f"linux-image-{release}" in names]
+
+
+def _unpack(kernel: Kernel) -> None:
+    headers = f"linux-headers-{kernel.release}"
+    needed = re.findall(
+        r"Depends: (linux-(?:headers|kbuild)-\S+)", run("apt-cache", "depends", headers)
+    )
+    with tempfile.TemporaryDirectory(dir=cache(), prefix=".fetching-") as directory:
+        packages = (f"linux-image-{kernel.release}", headers, *needed)
+        run("apt-get", "download", *packages, cwd=Path(directory), timeout=_PATIENCE)
+        fresh = Kernel(kernel.release, Path(directory, "root"))
+        for package in Path(directory).glob("*.deb"):
+            run("dpkg-deb", "--extract", package, fresh.root, timeout=_PATIENCE)
+        if not fresh.modules.exists():  # later packages keep them under /usr
+            (fresh.root / "lib").symlink_to("usr/lib")
+        _prune(fresh.modules / "kernel")
+        run(tool("depmod"), "--basedir", fresh.root, fresh.release, timeout=_PATIENCE)
+        makefile = fresh.headers / "Makefile"
+        makefile.write_text(makefile.read_text().replace(" /usr/src/", f" {kernel.root}/usr/src/"))
+        fresh.root.rename(kernel.root)
+
+
+def _prune(modules: Path) -> None:
+    unwanted = [
+        *modules.glob("sound"),
+        *(path for path in modules.glob("drivers/*") if path.name not in _KEPT_DRIVERS),
+        *modules.glob("drivers/net/*/"),
+        *(path for path in modules.glob("fs/*") if path.name not in _KEPT_FILE_SYSTEMS),
+    ]
+    for path in filter(Path.is_dir, unwanted):
+        shutil.rmtree(path)

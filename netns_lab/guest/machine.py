@@ -1,0 +1,153 @@
+"""Boots a guest under software emulation, runs one command in it, and reads its kernel's log."""
+
+import contextlib
+import os
+import re
+import selectors
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from netns_lab import scale
+from netns_lab.guest import initramfs, kernels
+from netns_lab.host import LabError, run, tool
+
+_MEMORY_MIB = 3072
+_SILENCE = 1800  # seconds without output, after which a guest counts as hung
+_LOG_LINES = 60  # in an error
+
+_KERNEL_OPTIONS = (
+    # Only warnings and worse reach the console, and the worst end the guest.
+    *("console=ttyS0", "loglevel=5", "panic=-1", "panic_on_warn=1", "oops=panic"),
+    # The emulator keeps its translations by address, and has no real clock or CPU to protect.
+    *("norandmaps", "nokaslr", "mitigations=off", "tsc=reliable", "no_timer_check"),
+)
+# Not about faults of the code: the first is of any such module, and the rest are of a slow machine.
+_HARMLESS = re.compile(
+    "tcprst: loading out-of-tree module taints kernel"
+    "|hrtimer: interrupt took"
+    "|sched: (RT throttling activated|DL replenish lagged)"
+    "|workqueue: .* hogged CPU"
+    "|nfnetlink_queue: nf_queue: full at"
+    "|net_ratelimit: .* callbacks suppressed"
+    "|reboot: Power down"
+    "|ACPI: PM: Preparing to enter system sleep state"
+)
+_PASSED_ON = ("PATH", "LANG", "LC_ALL", "TERM", "NO_COLOR", "COLUMNS", "PYTHONPATH", "CI")
+
+
+def tell(words: str) -> None:
+    print(words, file=sys.stderr, flush=True)
+
+
+def run_in_guest(
+    series: str,
+    command: Sequence[str],
+    *,
+    cpus: int = 1,
+    kernel_options: Sequence[str] = (),
+    environment: Mapping[str, str] | None = None,
+) -> int:
+    """Passes the command's output on as it comes, and returns its status.
+
+    Raises LabError if the guest's kernel has logged a warning.
+    """
+    qemu = tool("qemu-system-x86_64")
+    kernel = kernels.fetch(series, tell)
+    module = kernels.module_for(kernel, tell)
+    variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    variables |= {scale.VARIABLE: "1", "PYTHONUNBUFFERED": "1", **(environment or {})}
+    with tempfile.TemporaryDirectory(prefix="anycast-lab-") as directory:
+        console = Path(directory, "console")
+        archive = initramfs.write(Path(directory), kernel, module, command, variables)
+        tell(f"Booting Linux {kernel.release} under software emulation.")
+        status = _boot(
+            [
+                *(qemu, "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
+                *(
+                    "-accel",
+                    _accelerator(qemu),
+                    "-cpu",
+                    "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand",
+                ),
+                *("-smp", str(cpus), "-m", str(_MEMORY_MIB), "-nic", "none"),
+                *("-kernel", str(kernel.image), "-initrd", str(archive)),
+                *("-append", " ".join((*_KERNEL_OPTIONS, *kernel_options))),
+                *("-serial", f"file:{console}", "-device", "virtio-serial-pci", "-virtfs"),
+                "local,path=/,mount_tag=machine,security_model=none,readonly=on,multidevs=remap",
+            ]
+        )
+        log = console.read_text(errors="replace")
+    if found := warnings_in(log):
+        raise LabError("The guest's kernel has warned:\n" + "\n".join(found[:_LOG_LINES]))
+    if status is None:
+        ending = "\n".join(log.splitlines()[-_LOG_LINES:])
+        raise LabError(f"The guest ended or hung before its work was done. Its log ends:\n{ending}")
+    return status
+
+
+def warnings_in(log: str) -> list[str]:
+    lines = log.partition(initramfs.BOOTED)[2].splitlines()
+    return [line for line in lines if line.strip() and not _HARMLESS.search(line)]
+
+
+def _accelerator(qemu: str) -> str:
+    """With a thread for each CPU, QEMU before 8.1 can run code that the kernel has just patched."""
+    version = re.findall(r"version (\d+)\.(\d+)", run(qemu, "--version"))[0]
+    return f"tcg,thread={'multi' if tuple(map(int, version)) >= (8, 1) else 'single'}"
+
+
+def _boot(command: list[str]) -> int | None:
+    status = bytearray()
+    sinks = (_writer(sys.stdout.fileno()), _writer(sys.stderr.fileno()), status.extend)
+    with contextlib.ExitStack() as stack:
+        ports = stack.enter_context(selectors.DefaultSelector())
+        theirs = []
+        for name, sink in zip(initramfs.PORTS, sinks, strict=True):
+            near, far = map(stack.enter_context, socket.socketpair())
+            ports.register(near, selectors.EVENT_READ, sink)
+            theirs.append(far)
+            command += ["-chardev", f"socket,id={name},fd={far.fileno()}"]
+            command += ["-device", f"virtserialport,chardev={name},name={name}"]
+        errors = stack.enter_context(tempfile.TemporaryFile("w+"))
+        process = subprocess.Popen(
+            [tool("setpriv"), "--pdeathsig", "KILL", *command],
+            stdin=subprocess.DEVNULL,
+            stderr=errors,
+            pass_fds=[far.fileno() for far in theirs],
+            start_new_session=True,
+        )
+        try:
+            for far in theirs:
+                far.close()
+            if _relay(ports) and process.wait(10):
+                errors.seek(0)
+                raise LabError(f"QEMU failed: {errors.read().strip() or process.returncode}")
+        finally:
+            process.kill()
+            process.wait()
+    return int(status) if status.strip().isdigit() else None
+
+
+def _relay(ports: selectors.BaseSelector) -> bool:
+    """Returns whether the guest has ended, and not hung."""
+    while ports.get_map():
+        if not (ready := ports.select(_SILENCE)):
+            return False
+        for key, _ in ready:
+            if chunk := os.read(key.fd, 1 << 16):
+                key.data(chunk)
+            else:
+                ports.unregister(key.fileobj)
+    return True
+
+
+def _writer(fd: int) -> Callable[[bytes], None]:
+    def write(chunk: bytes) -> None:
+        while chunk:
+            chunk = chunk[os.write(fd, chunk) :]
+
+    return write
