@@ -6,12 +6,12 @@ JOBS ?= 3
 BIN := .venv/bin
 HOOKS := anycastd/datapath/hooks.bpf.o
 
-.PHONY: demo test bench lint wheel setup packages clean
+.PHONY: demo test bench lint wheel setup packages guest-packages clean
 
 demo: setup
 	$(BIN)/anycast-lab run split-path route-change
 
-test: setup
+test: setup guest-packages
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup $(PYTEST_ARGS)
 
 bench: setup
@@ -29,6 +29,9 @@ setup: $(HOOKS)
 
 packages:
 	@scripts/install-packages
+
+guest-packages: packages
+	@scripts/install-packages guests
 
 .venv/installed: pyproject.toml | packages
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("anycast-tcp needs Python 3.11 or newer: name one with PYTHON=.")'

@@ -18,6 +18,8 @@ from netns_lab.host import Host, LabError, run
 # -P: a directory named anycastd where the user happens to stand must not hide the installed one.
 ANYCASTD = (sys.executable, "-P", "-m", "anycastd")
 
+forks = scale.IS_EMULATED
+
 _PRELOADED = ["anycastd.cli", "anycastd.node", "anycastd.teardown", "netfilterqueue", __name__]
 
 
@@ -34,14 +36,14 @@ class Process(Protocol):
 
 def spawn(host: Host, *arguments: str | Path, log: Path) -> Process:
     with log.open("w") as output:
-        if not scale.IS_EMULATED:
+        if not forks:
             return host.spawn(*ANYCASTD, *arguments, stdout=output, stderr=output)
     return _Fork(host, arguments, log)
 
 
 def call(host: Host | None, *arguments: str | Path) -> str:
     """Returns what it prints."""
-    if not scale.IS_EMULATED:
+    if not forks:
         return host.run(*ANYCASTD, *arguments) if host else run(*ANYCASTD, *arguments)
     with tempfile.NamedTemporaryFile("r") as output:
         if _Fork(host, arguments, Path(output.name)).wait(scale.patience(60)):

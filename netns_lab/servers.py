@@ -24,6 +24,7 @@ error_log stderr;
 events {{ worker_connections 1000; }}
 http {{
     access_log off;
+    keepalive_timeout 400s;
     send_timeout 400s;
     client_body_timeout 400s;
     client_body_temp_path body;

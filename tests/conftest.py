@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from netns_lab import Lab, Layout
+from netns_lab import Lab, Layout, scale
 from netns_lab.product import Cluster
 
 settings.register_profile(
@@ -14,6 +14,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+# tests/guest boots a kernel that has the module, and runs these there.
+collect_ignore = [] if scale.IS_EMULATED else ["module"]
 
 
 def pytest_addoption(parser):

@@ -15,7 +15,7 @@ PLAN = RangePlan(16)
 PORT = 80
 PATIENCE = 20
 
-TCP_REPAIR_QUEUE, TCP_QUEUE_SEQ = 20, 21
+TCP_MD5SIG, TCP_REPAIR_QUEUE, TCP_QUEUE_SEQ = 14, 20, 21
 RECEIVE_QUEUE, SEND_QUEUE = 1, 2
 
 
@@ -34,6 +34,13 @@ def listen(host, family, *, port=PORT, address=None, backlog=128, protocol=0, op
     listener.bind((address or VIP[family], port))
     listener.listen(backlog)
     return listener
+
+
+def md5_key(family, address):
+    """The option that signs segments to and from there."""
+    packed = bytes(0 if family == 4 else 4) + socket.inet_pton(AF[family], address)
+    peer = struct.pack("H2x124s", AF[family], packed)
+    return socket.IPPROTO_TCP, TCP_MD5SIG, peer + struct.pack("2xH4x80s", 6, b"secret")
 
 
 def accept(listener):
@@ -110,6 +117,7 @@ def next_seq(connection):
     connection.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR_QUEUE, SEND_QUEUE)
     number = connection.getsockopt(socket.IPPROTO_TCP, TCP_QUEUE_SEQ) % 2**32
     connection.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, -1)  # off, with no window probe
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # which that has cleared
     return number
 
 

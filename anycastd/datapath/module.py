@@ -2,17 +2,16 @@
 
 import errno
 import logging
-import socket
 from collections import Counter
 
 import trio
 
-from anycastd.core import gre
 from anycastd.core.kernel import BATCH
-from anycastd.core.services import Address, bitmap
-from anycastd.datapath import firewall, gre_device, hooks, ipvs, removal, requirements, tcprst
+from anycastd.core.services import Address
+from anycastd.datapath import gre_device, hooks, ipvs, removal, requirements, tcprst
 from anycastd.datapath.interface import Listener, Role
 from anycastd.datapath.ledger import Ledger
+from anycastd.datapath.module_config import describe
 from anycastd.datapath.module_tables import ModuleTables
 from anycastd.datapath.network import Network, netlink_errors_as_os_errors
 from anycastd.datapath.nfqueue import StrayQueue
@@ -68,7 +67,8 @@ class ModuleDatapath:
         tunnel = gre_device.ensure(self._role.node.local_address)
         mtu = self._role.tunnel_mtu(network)
         if (tunnel, mtu) != self._applied:
-            self._configure(tunnel, mtu)
+            flags = self._flags | (Flag.JUDGE_LATE if ipvs.is_in_use() else Flag(0))
+            self._device.configure(describe(self._role, tunnel, mtu, flags, self._ledger.encode()))
             self._applied = tunnel, mtu
         gre_device.bring_up(tunnel)
         self._interfaces = [
@@ -112,36 +112,6 @@ class ModuleDatapath:
         for start in range(0, max(len(high_water), len(closing)), BATCH):
             batch = slice(start, start + BATCH)
             listener.on_connections(high_water[batch], closing[batch])
-
-    def _configure(self, tunnel: gre_device.GreDevice, mtu: int) -> None:
-        role = self._role
-        config = tcprst.Config(
-            version=tcprst.VERSION,
-            flags=self._flags | (Flag.JUDGE_LATE if ipvs.is_in_use() else 0),
-            slots=role.config.slots,
-            slot=role.node.slot,
-            mss_ipv4=gre.largest_mss(mtu, role.tunnel_family, 4),
-            mss_ipv6=gre.largest_mss(mtu, role.tunnel_family, 6),
-            local=tuple(role.node.local_address.packed),
-            keys=(socket.htonl(role.tunnel_key), socket.htonl(role.tunnel_keys[-1])),
-            device_key=socket.htonl(tunnel.key),
-            device_ifindex=tunnel.ifindex,
-            tunnel_family=role.tunnel_family,
-            queue_number=firewall.QUEUE_NUMBER,
-            note=self._ledger.encode(),
-        )
-        port_sets: dict[int, int] = {}
-        services = [
-            tcprst.SERVICE.pack(
-                first.packed,
-                last.packed,
-                port_sets.setdefault(ports, len(port_sets)),
-                first.version,
-            )
-            for first, last, ports in role.view.services.disjoint_ranges()
-        ]
-        peers = [tcprst.PEER.pack(peer.address.packed, slot) for slot, peer in role.peers.items()]
-        self._device.configure(config, services, list(map(bitmap, port_sets)), peers)
 
 
 class ModuleQueueDatapath(ModuleDatapath):

@@ -82,6 +82,14 @@ class Config(ctypes.Structure):
         ("note", c_char * NOTE_SIZE),
     )
 
+    def attach(
+        self, services: Sequence[bytes], port_sets: Sequence[bytes], peers: Sequence[bytes]
+    ) -> None:
+        arrays = (services, port_sets, peers)
+        self._pointed_at = [_buffer(b"".join(items)) for items in arrays]
+        self.services, self.port_sets, self.peers = map(ctypes.addressof, self._pointed_at)
+        self.service_count, self.port_set_count, self.peer_count = map(len, arrays)
+
 
 class Status(ctypes.Structure):
     _fields_ = (
@@ -151,17 +159,7 @@ class Device:
             )
         return status
 
-    def configure(
-        self,
-        config: Config,
-        services: Sequence[bytes],
-        port_sets: Sequence[bytes],
-        peers: Sequence[bytes],
-    ) -> None:
-        arrays = [_buffer(b"".join(items)) for items in (services, port_sets, peers)]
-        config.services, config.port_sets, config.peers = map(ctypes.addressof, arrays)
-        config.service_count, config.port_set_count = len(services), len(port_sets)
-        config.peer_count = len(peers)
+    def configure(self, config: Config) -> None:
         fcntl.ioctl(self.fd, Request.CONFIGURE, config)
 
     def clear(self) -> None:

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from netns_lab import paced, servers
 from netns_lab.host import Host, wait_until
 from netns_lab.product import RESET_HOLD
+from netns_lab.scale import scaled
 from netns_lab.scenarios.lasting import PAST_RANGE
 from netns_lab.stage import Stage
 from netns_lab.topology import FAMILIES, VIP, Lab
@@ -20,6 +21,10 @@ _AF = {4: socket.AF_INET, 6: socket.AF_INET6}
 _EACH = 10  # short connections of each family, beside one that is announced
 # Linux retransmits after about 0.2, 0.4, 0.8, 1.6, 3.3, 6.6 and 13 s.
 _HOLD_AND_A_RETRANSMISSION = 8.0
+_REUSING = {
+    paced.Download: scaled(2 * PAST_RANGE, emulated=PAST_RANGE),
+    paced.Upload: scaled(2 * PAST_RANGE, emulated=MIB),
+}
 
 Pair = tuple[socket.socket, socket.socket]  # the client's end and the server's
 
@@ -58,7 +63,7 @@ def port_reuse(stage: Stage) -> Iterator[Tally]:
     old_owner, new_owner = lab.nodes[:2]
     lingering = 0
     for first_port, leftover in ((20000, "ESTABLISHED"), (20100, "TIME_WAIT")):
-        kinds = itertools.product((paced.Download, paced.Upload), FAMILIES)
+        kinds = itertools.product(_REUSING, FAMILIES)
         plans = list(enumerate(kinds, first_port))
         lab.pin(old_owner)
         for port, (_, family) in plans:
@@ -67,7 +72,7 @@ def port_reuse(stage: Stage) -> Iterator[Tally]:
         stage.await_tables(**{old_owner.name: lingering})
         lab.pin_syns(new_owner)
         transfers = [
-            kind(lab, family, 2 * PAST_RANGE, "--local-port", str(port))
+            kind(lab, family, _REUSING[kind], "--local-port", str(port))
             for port, (kind, family) in plans
         ]
         yield paced.finish(f"beside {leftover}", transfers)

@@ -10,6 +10,7 @@ from ipaddress import ip_address
 
 from netns_lab import paced, servers
 from netns_lab.paced import Download, Upload
+from netns_lab.scale import scaled
 from netns_lab.stage import Stage
 from netns_lab.topology import FAMILIES, VIP, Lab
 from netns_lab.traffic import MIB, Tally
@@ -18,8 +19,14 @@ from netns_lab.traffic import MIB, Tally
 _ASKS, _ASKS_BY_PREFIX = 2000, 500
 _MOST_GROWTH = 4 * MIB
 
-_PACKETS, _RATE = 120_000, 40_000  # in one wave; a second, at most
+_PACKETS, _RATE = scaled(120_000, emulated=40_000), 40_000  # in one wave; a second, at most
 _BURST = 200
+_TRANSFERS = scaled(
+    [(Download, 320 * MIB), *[(Download, MIB), (Upload, MIB)] * 5],
+    emulated=[(Download, 8 * MIB), (Upload, MIB)],
+)
+# An emulated daemon is too slow to spend its budget, so there its queue fills first.
+_BOUND = scaled("dropped_over_budget", emulated="dropped_queue_full")
 
 # RFC 2544's and RFC 5180's networks for benchmarks. The router notes each segment's sequence
 # number as it crosses in GRE; the offsets, in bits from the GRE header, are those of the inner
@@ -60,9 +67,7 @@ def junk_flood(stage: Stage) -> Iterator[Tally]:
         with ThreadPoolExecutor(1) as pool:
             flood = pool.submit(_flood_within_budget, stage, wave, prefixes, rate)
             transfers = [
-                kind(lab, family, size)
-                for family in FAMILIES
-                for kind, size in [(Download, 320 * MIB), *[(Download, MIB), (Upload, MIB)] * 5]
+                kind(lab, family, size) for family in FAMILIES for kind, size in _TRANSFERS
             ]
             yield paced.finish(f"{len(FAMILIES) * prefixes} networks", transfers)
             flood.result()
@@ -85,7 +90,7 @@ def _flood_within_budget(stage: Stage, wave: int, prefixes: int, rate: int) -> N
     allowed = rate * (time.monotonic() - began + 1)
     # The transfers' own asks come from another network, and find their owners.
     asks = max(each["asks"] - each["owners_found"] for each in spent)
-    stage.require(any(each["dropped_over_budget"] for each in spent), "no budget was reached")
+    stage.require(any(each[_BOUND] for each in spent), "no bound was reached")
     stage.require(asks <= allowed, f"a node asked {asks} times, and may {allowed:.0f}")
     stage.require(0 < resets <= allowed * len(lab.nodes), f"the junk drew {resets} resets")
 

@@ -16,8 +16,9 @@ PAST_RANGE = 20 * MIB  # at 256 slots
 
 # Round the whole sequence space; or, with the smallest ranges, through those of all three nodes.
 _LONG, LONG_SLOTS = scaled(((4096 + 256) * MIB, 16), emulated=(52 * MIB, 256))
-_SIZE = scaled(64, emulated=44) * MIB
-_UPLOAD_SIZE, _UPLOAD_BEGUN = scaled((24 * MIB, 4 * MIB), emulated=(4 * MIB, MIB))
+# Of a download: all of it, how far it outruns its announcement, how far it trickles in an outage.
+_SIZE, _OUTRUN, _TRICKLE = (n * MIB for n in scaled((64, 40, 16), emulated=(26, 20, 2)))
+_UPLOAD_SIZE, _UPLOAD_BEGUN = scaled((24 * MIB, 4 * MIB), emulated=(3 * MIB, MIB))
 _OUTAGES = scaled((1, 60), emulated=(RESET_HOLD + 2,))  # seconds
 _OUTRUN_PATIENCE = patience(60)
 
@@ -40,7 +41,7 @@ def long_download(stage: Stage) -> Iterator[Tally]:
     lab.pin_syns(owner)
     with lab.holding_announcements(owner):
         downloads = [Download(lab, family, _SIZE) for family in FAMILIES]
-        went_on = paced.bring(downloads, 2 * PAST_RANGE, _OUTRUN_PATIENCE)
+        went_on = paced.bring(downloads, _OUTRUN, _OUTRUN_PATIENCE)
         stage.require(went_on, "downloads stalled without their announcements")
         stage.await_status(lab.nodes[1:], "the delay to show", lambda status: not status["learned"])
     stage.await_tables(**{owner.name: 2})
@@ -121,9 +122,9 @@ def _begin(lab: Lab, owner: Host, kind: type[Download | Upload], position: int) 
 
 
 def _trickle(transfers: Sequence[Paced], seconds: float) -> None:
-    """Lets each move on by 16 MiB in this time, as far as the network carries it."""
+    """Lets each move on a little in this time, as far as the network carries it."""
     starts = [transfer.position for transfer in transfers]
     for step in range(1, 17):
         for transfer, start in zip(transfers, starts, strict=True):
-            transfer.allow(start + step * MIB)
+            transfer.allow(start + step * _TRICKLE // 16)
         time.sleep(seconds / 16)

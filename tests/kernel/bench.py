@@ -29,6 +29,14 @@ SERVICES = (
 )
 
 
+def make_role(outer, slots=16):
+    """The node has slot 1; its peers have the first slot and, unless that is 1, the last."""
+    network = "10.9.0." if outer == 4 else "2001:db8:9::"
+    nodes = [Node(f"n{s}", s, ip_address(f"{network}{s % 200 + 1}")) for s in {1, 0, slots - 1}]
+    config = Config(SERVICES, tuple(nodes), Path(), SECRETS, slots=slots)
+    return Role(config, config.node("n1"), Path())
+
+
 class Result(NamedTuple):
     verdict: int
     packet: bytes
@@ -38,20 +46,16 @@ class Result(NamedTuple):
 
 class Bench:
     def __init__(self, host, outer, *, slots=16, daemon_forwards=False):
-        """The node has slot 1; its peers have the first slot and, unless that is 1, the last."""
         self.host = host
-        network = "10.9.0." if outer == 4 else "2001:db8:9::"
-        nodes = [Node(f"n{s}", s, ip_address(f"{network}{s % 200 + 1}")) for s in {1, 0, slots - 1}]
-        config = Config(SERVICES, tuple(nodes), Path(), SECRETS, slots=slots)
-        self.role = Role(config, config.node("n1"), Path())
+        self.role = make_role(outer, slots)
         self.local = self.role.node.address
-        self.peer = config.node("n0").address
+        self.peer = self.role.peers[0].address
         with host.entered():
             self.programs = Programs(
                 self.role, daemon_forwards=daemon_forwards, has_conntrack=True, running={}
             )
         self.tables = self.programs.tables
-        self.set_routes({node.address: 1 for node in nodes})
+        self.set_routes({node.address: 1 for node in self.role.config.nodes})
 
     def set_routes(self, routes):
         self.programs.follow(Network({}, True, routes, 1500))

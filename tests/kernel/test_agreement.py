@@ -1,92 +1,30 @@
 """The eBPF program and the Python decision, on the same generated packets and real sockets."""
 
-import dataclasses
 from collections import Counter
-from ipaddress import ip_address
 
 import pytest
-import sockets
 from bench import DROP, KEY, NEXT, REDIRECT, Bench
+from generated import open_sockets, packets, python_decides
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scapy.layers.inet import TCP, IPOption_NOP
-from scapy.layers.inet6 import IPv6ExtHdrDestOpt, IPv6ExtHdrFragment, IPv6ExtHdrRouting
 from scapy.layers.l2 import GRE
-from wire import PUPPET, ip
+from wire import ip
 
 from anycastd.core import gre
-from anycastd.core.decision import Action, Line, decide
+from anycastd.core.decision import Action, Line
 from anycastd.core.flows import Stray, flow_of
 from anycastd.core.kernel import Fit
-from anycastd.core.ranges import SPACE, Span
 from anycastd.core.segment import Malformed, Truncated, parse_segment
 from anycastd.datapath import firewall
 from netns_lab import Lab, Layout
-from netns_lab.topology import VIP
-
-# By the client's port: in this node's range at 16 slots, in a peer's, and across the wrap.
-CONNECTIONS = {
-    40001: Span(0x10000100, 0x10000100 + 500),
-    40002: Span(0x00000100, 0x00000100),
-    40003: Span(SPACE - 200, 300),
-}
-DESTINATIONS = {
-    4: [VIP[4], VIP[4], VIP[4], "198.51.100.127", "198.51.100.128"],
-    6: [VIP[6], VIP[6], VIP[6], "2001:db8:a::ffff", "2001:db8:b::25", f"::ffff:{VIP[4]}"],
-}
 
 
 @pytest.fixture(scope="module")
 def node():
     with Lab(Layout(nodes=1)) as lab:
-        [node] = lab.nodes
-        held = [sockets.listen(node, family) for family in (4, 6)]
-        held += [
-            sockets.conjure(node, f, PUPPET[f], *each)
-            for f in (4, 6)
-            for each in CONNECTIONS.items()
-        ]
-        yield node
-
-
-edges = [n + step for w in CONNECTIONS.values() for n in (w.first, w.last) for step in (-1, 0, 1)]
-edges += [(slot << 24) + step for slot in (0, 1, 2, 16, 32, 128, 240, 255) for step in (-1, 0)]
-ack_numbers = st.sampled_from([n % SPACE for n in edges]) | st.integers(0, SPACE - 1)
-
-
-@st.composite
-def packets(draw):
-    family = draw(st.sampled_from([4, 6]))
-    network = ip(PUPPET[family], draw(st.sampled_from(DESTINATIONS[family])))
-    if family == 4:
-        network.options = [IPOption_NOP()] * draw(st.sampled_from([0, 0, 0, 4, 40]))
-        network.flags = draw(st.sampled_from(["DF"] * 9 + ["MF"]))
-    else:
-        kinds = [IPv6ExtHdrDestOpt] * 3 + [IPv6ExtHdrRouting, IPv6ExtHdrFragment]
-        for _ in range(draw(st.sampled_from([0, 0, 0, 0, 1, 4, 5]))):
-            network /= draw(st.sampled_from(kinds))()
-    header = TCP(
-        sport=draw(st.sampled_from([*CONNECTIONS, 50000])),
-        dport=draw(st.sampled_from([80, 80, 80, 80, 81, 82, 7999, 8000, 8100, 8101])),
-        seq=draw(st.integers(0, SPACE - 1)),
-        ack=draw(ack_numbers),
-        flags=draw(st.sampled_from([0x10, 0x10, 0x18, 0x11, 0x04, 0x14]) | st.integers(0, 255)),
-        options=[("NOP", None)] * draw(st.sampled_from([0, 12, 40])),
-    )
-    return family, bytes(network / header / draw(st.binary(max_size=30)))
-
-
-def python_decides(bench, segment, **facts):
-    has_socket = (
-        str(ip_address(segment.source)) in PUPPET.values()
-        and str(ip_address(segment.destination)) in VIP.values()
-        and segment.destination_port == 80
-    )
-    local = CONNECTIONS.get(segment.source_port) if has_socket else None
-    view = dataclasses.replace(
-        bench.role.view, reachable=set(bench.role.peers) - facts.pop("down", set())
-    )
-    return decide(segment, view, local=local, **facts)
+        held = open_sockets(lab.nodes[0])
+        yield lab.nodes[0]
+        del held
 
 
 def assert_agrees(bench, packet, result, decision, queued):

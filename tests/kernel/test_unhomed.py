@@ -1,7 +1,6 @@
 """Servers whose handshakes cannot be homed must work as they did before we were loaded."""
 
 import socket
-import struct
 
 import pytest
 import sockets
@@ -12,7 +11,7 @@ from wire import Capture, Puppet, is_synack, send
 
 from netns_lab.topology import VIP
 
-IPPROTO_MPTCP, TCP_MD5SIG, TCP_SAVE_SYN, TCP_SAVED_SYN = 262, 14, 27, 28
+IPPROTO_MPTCP, TCP_SAVE_SYN, TCP_SAVED_SYN = 262, 27, 28
 TRANSPARENT = {4: (socket.SOL_IP, socket.IP_TRANSPARENT, 1), 6: (socket.IPPROTO_IPV6, 75, 1)}
 NFT_FAMILY = {4: "ip", 6: "ip6"}
 
@@ -55,13 +54,9 @@ def test_syncookies_switched_off(lab, paris, cluster, family):
 
 
 def test_md5_signatures(lab, paris, running, family):
-    def key_for(address):
-        packed = bytes(0 if family == 4 else 4) + socket.inet_pton(sockets.AF[family], address)
-        peer = struct.pack("H2x124s", sockets.AF[family], packed)
-        return [(socket.IPPROTO_TCP, TCP_MD5SIG, peer + struct.pack("2xH4x80s", 6, b"secret"))]
-
-    listener = listen(paris, family, options=key_for(lab.address(lab.client, family)))
-    assert_serves(lab, listener, family, options=key_for(VIP[family]))
+    client_key = sockets.md5_key(family, lab.address(lab.client, family))
+    listener = listen(paris, family, options=[client_key])
+    assert_serves(lab, listener, family, options=[sockets.md5_key(family, VIP[family])])
     assert_left_alone(lab, running, "signed")
 
 

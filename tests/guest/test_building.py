@@ -1,0 +1,129 @@
+"""Building and installing the module. Nothing is loaded here."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from anycastd import dkms
+from anycastd.core.flows import FLOW_LENGTH, QUESTION_LENGTH
+from anycastd.core.kernel import BATCH, Fit
+from anycastd.datapath import counters, firewall, tcprst
+from netns_lab.guest import kernels
+
+pytestmark = pytest.mark.timeout(900)
+
+# In a mount namespace, over copies-on-write of all that DKMS and depmod change.
+SANDBOX = """
+set -e
+scratch=$1 headers=$2 release=$3; shift 3
+mount -t tmpfs tmpfs "$scratch"
+for place in usr etc var; do
+    mkdir "$scratch/$place" "$scratch/$place.work"
+    layers="lowerdir=/$place,upperdir=$scratch/$place,workdir=$scratch/$place.work"
+    mount -t overlay -o "$layers" overlay /$place
+done
+mkdir -p "/lib/modules/$release"
+ln -sfn "$headers" "/lib/modules/$release/build"
+exec "$@"
+"""
+
+
+@pytest.mark.parametrize("series", ["6.1", "6.12"])
+def test_it_is_clean_under_w1_and_sparse(series, tmp_path):
+    checker = tmp_path / "checker"
+    checker.write_text(f'#!/bin/sh\necho "$@" >>{tmp_path}/checked\nexec sparse "$@"\n')
+    checker.chmod(0o755)
+    assert kernels.build(kernels.fetch(series), tmp_path, "W=1", "C=1", f"CHECK={checker}") == ""
+    checked = (tmp_path / "checked").read_text()
+    assert all(path.name in checked for path in dkms.source_files() if path.suffix == ".c")
+
+
+def test_python_and_the_header_agree():
+    def of(prefix, members):
+        return {f"{prefix}{member.name}": member.value for member in members}
+
+    claims = {
+        **of("TCPRST_", tcprst.Request),
+        **of("TCPRST_F_", tcprst.Flag),
+        **of("TCPRST_TABLE_", tcprst.Table),
+        **of("TCPRST_RECORD_", tcprst.Kind),
+        **of("TCPRST_FITS_", Fit),
+        **{f"TCPRST_{name.upper()}": index for index, name in enumerate(counters.MODULE)},
+        "__TCPRST_COUNTERS": len(counters.MODULE),
+        "TCPRST_VERSION": tcprst.VERSION,
+        "TCPRST_MAX_RECORD": tcprst.MAX_RECORD,
+        "TCPRST_MAX_BATCH": BATCH,
+        "TCPRST_MARK_FORWARD": firewall.MARK | firewall.MARK_FORWARD,
+        "sizeof(struct tcprst_flow)": FLOW_LENGTH,
+        "sizeof(struct tcprst_question)": QUESTION_LENGTH,
+        "sizeof(struct tcprst_service)": tcprst.SERVICE.size,
+        "sizeof(struct tcprst_peer)": tcprst.PEER.size,
+        "sizeof(struct tcprst_record)": tcprst.RECORD.size,
+    }
+    for kind in (tcprst.Config, tcprst.Status, tcprst.Batch):
+        for name, _ in kind._fields_:
+            place = f"__builtin_offsetof(struct tcprst_{kind.__name__.lower()}, {name})"
+            claims[place] = getattr(kind, name).offset
+    source = '#include "uapi.h"\n' + "".join(
+        f'_Static_assert({claim} == {value}, "{claim}");\n' for claim, value in claims.items()
+    )
+    command = [
+        "gcc",
+        "-Wall",
+        "-Werror",
+        "-fsyntax-only",
+        "-I",
+        dkms.source_directory(),
+        "-xc",
+        "-",
+    ]
+    subprocess.run(command, input=source, text=True, check=True)
+
+
+def test_one_command_installs_it_and_replaces_an_earlier_version(tmp_path):
+    kernel = kernels.fetch("6.1")
+    (tmp_path / "scratch").mkdir()
+    story = """
+        set -e
+        mkdir /usr/src/tcprst-0.0
+        printf '%s\\n' PACKAGE_NAME=tcprst PACKAGE_VERSION=0.0 BUILT_MODULE_NAME=tcprst \\
+            DEST_MODULE_LOCATION=/updates >/usr/src/tcprst-0.0/dkms.conf
+        dkms add tcprst/0.0
+        "$1" -m anycastd install-module --kernel "$2"
+        "$1" -m anycastd install-module --kernel "$2"
+        echo ===; dkms status; ls -d /usr/src/tcprst*; modinfo -k "$2" tcprst
+    """
+    result = subprocess.run(
+        [
+            *("unshare", "--mount", "sh", "-c", SANDBOX, "sh"),
+            *(tmp_path / "scratch", kernel.headers, kernel.release),
+            *("sh", "-c", story, "sh", sys.executable, kernel.release),
+        ],
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    state = result.stdout.partition("===\n")[2]
+    version = dkms.source_version()
+    assert state.splitlines()[:2] == [
+        f"tcprst/{version}, {kernel.release}, x86_64: installed",
+        f"/usr/src/tcprst-{version}",
+    ]
+    assert re.search(rf"^vermagic: +{re.escape(kernel.release)} ", state, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("release", "advice"),
+    [
+        ("5.15.0-1", "6.1 or newer"),
+        ("6.1.0-999-none", "apt install dkms linux-headers-6.1.0-999-none"),
+        ("6.1/../..", "uname -r"),
+    ],
+)
+def test_what_is_missing_is_named(release, advice):
+    command = [sys.executable, "-m", "anycastd", "install-module", "--kernel", release]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)
+    assert advice in result.stderr

@@ -1,0 +1,76 @@
+"""The module on Debian's kernels, each in an emulated guest."""
+
+import subprocess
+import sys
+
+import pytest
+
+from netns_lab.guest.machine import run_in_guest
+from netns_lab.host import LabError
+
+KERNELS = ["6.1", "6.12"]
+SCENARIOS = ["split-path", "route-change", "long-download", "restart", "stale-client"]
+
+pytestmark = pytest.mark.timeout(1400)
+
+
+def anycast_lab(*arguments):
+    command = [sys.executable, "-m", "netns_lab", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def assert_held(names, *options):
+    result = anycast_lab("run", *names, *options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert f"Held: {', '.join(names)}." in result.stdout
+    assert result.stderr.count("Booting") == 1
+
+
+@pytest.mark.early
+@pytest.mark.parametrize(
+    ("kernel", "datapaths", "tunnel"),
+    [("6.1", "module,module-queue", "ipv4"), ("6.12", "module-queue,module", "ipv6")],
+)
+def test_the_scenarios_hold(kernel, datapaths, tunnel):
+    assert_held(SCENARIOS, f"--guest={kernel}", f"--datapath={datapaths}", f"--tunnel={tunnel}")
+
+
+@pytest.mark.early
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_the_module_on_two_cpus(kernel):
+    command = [sys.executable, "-m", "pytest", "tests/module", "-p", "pytest_timeout", "--tb=short"]
+    status = run_in_guest(
+        kernel,
+        command,
+        cpus=2,
+        # Poison what is freed, guard what is not, and note who has allocated it.
+        kernel_options=["slub_debug=FZPU,kmalloc-*,tcprst*"],
+        environment={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+    )
+    assert status == 0
+
+
+@pytest.mark.early
+def test_the_module_and_ebpf_in_one_cluster():
+    assert_held(["split-path", "late-join"], "--guest=6.12", "--datapath=module,bpf", "--nodes=2")
+
+
+def test_a_guest_passes_on_output_and_status_and_changes_nothing_here(tmp_path, capfd):
+    script = 'echo "$1"; echo wrong >&2; touch "$2/made"; ls /sys/class/net; exit 7'
+    assert run_in_guest("6.1", ["sh", "-c", script, "sh", "it's $(text)", str(tmp_path)]) == 7
+    printed = capfd.readouterr()
+    assert printed.out == "it's $(text)\nlo\n"
+    assert printed.err.endswith("wrong\n")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_warning_in_the_kernels_log_fails_the_run():
+    with pytest.raises(LabError, match=r"has warned:\n.*something is amiss"):
+        run_in_guest("6.1", ["sh", "-c", "echo '<4>something is amiss' >/dev/kmsg"])
+
+
+@pytest.mark.parametrize(("kernel", "advice"), [("6", "such as 6.1"), ("2.6", "Debian 12 has")])
+def test_a_kernel_that_cannot_be_had_is_named(kernel, advice):
+    result = anycast_lab("run", "split-path", "--guest", kernel)
+    assert result.returncode == 1
+    assert advice in result.stderr

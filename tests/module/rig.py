@@ -1,0 +1,118 @@
+"""The module on a lab's node with no daemon: the test configures it, and is its reader."""
+
+import contextlib
+import functools
+import os
+import select
+import socket
+from collections import Counter
+
+from bench import KEY, make_role
+from scapy.layers.inet import TCP
+from scapy.layers.l2 import GRE
+from sockets import PATIENCE
+from wire import PUPPET, ip, mac
+
+from anycastd.datapath import gre_device, removal, tcprst
+from anycastd.datapath.module_config import describe
+from anycastd.datapath.tcprst import Flag
+from netns_lab.topology import VIP
+
+SLOT = 1  # of the rig's node; its peers have 0 and the last
+OF_A_PEER, OF_NOBODY = 0x00000005, 0x70000000  # ACK numbers
+
+
+def stray(family, ack=OF_A_PEER, destination=None, port=80, **fields):
+    header = TCP(dport=port, flags="A", ack=ack, **fields)
+    return ip(PUPPET[family], destination or VIP[family]) / header
+
+
+@contextlib.contextmanager
+def on_one_cpu():
+    """Packets that are sent meanwhile keep their order."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {0})
+    yield
+    os.sched_setaffinity(0, allowed)
+
+
+def open_device(host, *, reading=False):
+    with host.entered():
+        return tcprst.Device(reading=reading)
+
+
+class Rig:
+    def __init__(self, lab, outer=4, *, slots=16, flags=Flag.HOLD, reading=True):
+        self.lab, self.node, self.outer = lab, lab.nodes[0], outer
+        self.role = make_role(outer, slots)
+        self.local, self.peer = str(self.role.node.address), str(self.role.peers[0].address)
+        self.node.ip(f"address replace {self.local} dev lo")
+        lab.router.ip(
+            f"route replace {self.local} via {lab.address(self.node, outer)}",
+            f"route replace {self.peer} via {lab.address(lab.client, outer)}",
+        )
+        self.device = open_device(self.node)
+        self.reader = open_device(self.node, reading=True) if reading else None
+        with self.node.entered():
+            self.tunnel = gre_device.ensure(self.role.node.address)
+            self.device.configure(self.config(flags))
+            gre_device.bring_up(self.tunnel)
+        self._counted = Counter()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop_reading()
+        with self.node.entered(), self.device:
+            removal.undo_module(self.device)
+
+    def config(self, flags=Flag.HOLD):
+        return describe(self.role, self.tunnel, 1500, flags, b"")
+
+    def stop_reading(self):
+        if self.reader:
+            os.close(self.reader.fd)
+            self.reader = None
+
+    def counted(self):
+        """Since the last call."""
+        before, self._counted = self._counted, Counter(self.device.counters())
+        return self._counted - before
+
+    def records(self, count=1):
+        found = []
+        while len(found) < count:
+            assert select.select([self.reader.fd], [], [], PATIENCE)[0]
+            found += self.reader.read()
+        return found
+
+    def meet(self, packet):
+        """Puts a packet on the node's link. Returns the records and counts that it has caused."""
+        self.counted()
+        with on_one_cpu():
+            for each in (bytes(packet), self._last):
+                kind = 0x0800 if each[0] >> 4 == 4 else 0x86DD
+                self._link.sendto(each, (self.node.name, kind, 0, 0, self._mac))
+        records = self.records()
+        while not records[-1].data.endswith(b"the last"):
+            records += self.records()
+        return records[:-1], self.counted() - Counter(["tunnel_received", "queued"])
+
+    @functools.cached_property
+    def _link(self):
+        with self.lab.router.entered():
+            return socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM)
+
+    @functools.cached_property
+    def _mac(self):
+        return bytes.fromhex(mac(self.node).replace(":", ""))
+
+    @functools.cached_property
+    def _last(self):
+        """It takes the longest way, and so comes out behind whatever went in before."""
+        return bytes(self.wrapped(stray(4) / b"the last", 4))
+
+    def wrapped(self, inner, family, *, source=None, **fields):
+        header = {"key_present": 1, "key": KEY, "proto": 0x0800 if family == 4 else 0x86DD} | fields
+        return ip(source or self.peer, self.local) / GRE(**header) / bytes(inner)

@@ -1,0 +1,92 @@
+"""The daemon on the module: starting, taking over, repairing and tearing down."""
+
+import platform
+import signal
+
+import pytest
+import sockets
+from rig import open_device
+from sockets import accept, assert_works, connect, listen
+
+from anycastd.datapath import gre_device
+from netns_lab.host import LabError, wait_until
+from netns_lab.product import Cluster, run_dir
+
+HAS_EBPF = not platform.release().startswith("6.1.")
+
+
+def snapshot(node):
+    with open_device(node) as device:
+        is_configured = device.status().configured
+    return (
+        is_configured,
+        [line for line in node.run("ip", "-brief", "address").splitlines() if "DOWN" not in line],
+        node.run("ip", "route", "show", "table", "all"),
+        node.run("nft", "list ruleset"),
+        run_dir(node).exists(),
+    )
+
+
+@pytest.fixture
+def cluster(lab):
+    cluster = Cluster(lab)
+    yield cluster
+    for node in lab.nodes:
+        cluster.teardown(node)
+    lab.pin(lab.nodes[0])
+
+
+def test_a_connection_lasts_through_all_of_it(lab, paris, tokyo, cluster):
+    before = snapshot(tokyo)
+    cluster.start("module" if HAS_EBPF else "auto")
+    status = cluster.status(tokyo)
+    assert (status["datapath"], status["ready"], status["synced"]) == ("module", True, True)
+    assert HAS_EBPF or "Datapath bpf cannot run" in cluster.log(tokyo)
+    with listen(paris, 6) as listener:
+        client, server = connect(lab, 6), accept(listener)
+    lab.pin(tokyo)
+    assert_works(client, server)
+
+    cluster.stop(tokyo, signal.SIGKILL)
+    client.send(b"patience")
+    with open_device(tokyo) as device:
+        wait_until(lambda: device.counters()["dropped_no_daemon"], "a stray")
+    cluster.start("module-queue", [tokyo])
+    assert "Took over" in cluster.log(tokyo)
+    assert sockets.receive(server, 8) == b"patience"
+
+    paris.ip(f"link delete {gre_device.NAME}")
+    assert_works(server, client)
+    assert not lab.wire().resets
+
+    cluster.stop(tokyo, signal.SIGKILL)
+    cluster.teardown(tokyo)
+    assert snapshot(tokyo) == before
+    client.send(b"anyone?")
+    with pytest.raises(ConnectionResetError):
+        client.recv(1)
+
+
+def test_what_stands_in_the_way_is_named_and_nothing_is_left(paris, cluster):
+    before = snapshot(paris)
+    with open_device(paris, reading=True), pytest.raises(LabError, match="Another program is"):
+        cluster.start("module", [paris])
+    paris.ip(f"link add {gre_device.NAME} type veth")
+    with pytest.raises(LabError, match="no GRE device"):
+        cluster.start("module", [paris])
+    paris.ip(f"link delete {gre_device.NAME}")
+    assert snapshot(paris) == before
+
+
+if HAS_EBPF:
+
+    def test_the_two_kinds_of_hooks_are_never_both_on(paris, cluster):
+        for first, second in (("module", "bpf"), ("bpf", "module")):
+            cluster.start(first, [paris])
+            cluster.stop(paris)
+            with pytest.raises(LabError, match="teardown"):
+                cluster.start(second, [paris])
+            if first == "module":
+                cluster.start("auto", [paris])
+                assert cluster.status(paris)["datapath"] == "module"
+            cluster.teardown(paris)

@@ -1,0 +1,267 @@
+"""/dev/tcprst, used well and badly."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import random
+import select
+import socket
+import struct
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import sockets
+from rig import OF_NOBODY, Rig, on_one_cpu, open_device, stray
+from scapy.layers.inet import IPOption_RR
+from sockets import PLAN, accept, connect, listen
+from wire import Capture, is_synack, mac, send
+
+from anycastd.core.flows import read_stray
+from anycastd.datapath import tcprst
+from anycastd.datapath.tcprst import Flag, Kind, Request, Table
+from netns_lab.host import wait_until
+from netns_lab.topology import UPLINK
+
+libc = ctypes.CDLL(None, use_errno=True)
+TUNSETIFF, IFF_TUN_NO_PI = 0x400454CA, 0x1001
+UNMAPPED = 8
+
+
+def error_of(function, *arguments):
+    """0 if there is none. Numbers are passed as they are, also as pointers."""
+    values = [ctypes.c_ulong(each) if isinstance(each, int) else each for each in arguments]
+    return ctypes.get_errno() if function(*values) < 0 else 0
+
+
+def draws_reset(lab, family=4):
+    """A segment for another port follows, whose reset would come second."""
+    capture = Capture(lab.client)
+    with on_one_cpu():
+        send(lab.client, stray(family), stray(family, port=7))
+    return (
+        capture.wait_for(lambda p: "TCP" in p and p["TCP"].dport == 20 and p["TCP"].flags.R).sport
+        == 80
+    )
+
+
+def flood(lab, packet, count):
+    with lab.client.entered():
+        raw = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_RAW)
+    with raw:
+        data = bytes(packet)
+        for _ in range(count):
+            raw.sendto(data, (packet.dst, 0))
+
+
+def test_unconfigured_it_changes_nothing_even_with_a_reader(lab, paris, family):
+    with open_device(paris, reading=True) as reader, listen(paris, family) as listener:
+        capture = Capture(lab.client)
+        sockets.assert_serves(lab, listener, family, count=8)
+        synacks = [packet["TCP"] for packet in capture.so_far() if is_synack(packet)]
+        assert {dict(each.options)["MSS"] for each in synacks} == {1460 if family == 4 else 1440}
+        assert len({PLAN.slot_of(each.seq) for each in synacks}) > 1
+        assert draws_reset(lab, family)
+        assert not reader.read()
+
+
+@pytest.mark.parametrize(
+    "as_whom",
+    [("setpriv", "--bounding-set=-net_admin"), ("unshare", "--user", "--map-root-user", "--net")],
+    ids=["root without it", "root of a user namespace"],
+)
+def test_it_needs_cap_net_admin(as_whom):
+    result = subprocess.run([*as_whom, "head", "-c0", tcprst.PATH], capture_output=True, text=True)
+    assert "Operation not permitted" in result.stderr
+
+
+def test_each_namespace_has_its_own_state(lab, tokyo, rig):
+    with open_device(tokyo, reading=True) as other:
+        assert not other.status().configured
+        lab.pin(tokyo)
+        assert draws_reset(lab)
+        lab.pin(rig.node)
+        assert not draws_reset(lab)
+        assert (len(rig.records()), other.read()) == (1, [])
+
+
+def test_a_record_has_the_link_header_the_offsets_and_the_interface(lab, paris, rig, family):
+    assert not select.select([rig.reader.fd], [], [], 0)[0]
+    packet = stray(family, OF_NOBODY) / b"payload"
+    if family == 4:
+        packet.options = [IPOption_RR(length=15, routers=["0.0.0.0"] * 3)]
+    send(lab.client, packet)
+    [record] = rig.records()
+    with paris.entered():
+        assert record.ifindex == socket.if_nametoindex(UPLINK)
+    assert (record.kind, record.slot) == (Kind.STRAY, None)
+    assert record.data[:6].hex(":") == mac(paris)
+    assert (record.ip_offset, record.tcp_offset) == (14, 14 + {4: 36, 6: 40}[family])
+    assert record.data[record.tcp_offset :] == bytes(packet["TCP"])
+    assert family == 6 or int.from_bytes(record.data[14:50]) % 0xFFFF == 0
+
+    paris.run("modprobe", "tun")
+    with paris.entered(), Path("/dev/net/tun").open("r+b", buffering=0) as tun:
+        fcntl.ioctl(tun, TUNSETIFF, struct.pack("16sH22x", b"tun0", IFF_TUN_NO_PI))
+        paris.ip("link set tun0 up")
+        tun.write(bytes(stray(family)))
+        [record] = rig.records()
+        assert (record.ifindex, record.slot) == (socket.if_nametoindex("tun0"), 0)
+        assert (record.ip_offset, record.data) == (0, bytes(stray(family)))
+
+
+def test_super_packets_are_segmented_and_checksummed(lab, paris, tokyo, rig, family):
+    lab.pin(tokyo)
+    with listen(tokyo, family) as listener, connect(lab, family) as client:
+        server = accept(listener)
+        lab.pin(paris)
+        client.send(bytes(range(250)) * 28)
+        records = rig.records(5)[:5]
+        sockets.forget(client)
+        sockets.forget(server)
+    strays = [read_stray(each.data[each.ip_offset :]) for each in records]  # checks the sums
+    assert sum(each.segment.payload_length for each in strays) == 7000
+    assert max(len(each.packet) for each in strays) == 1500
+    assert {each.tcp_offset - each.ip_offset for each in records} == {20 if family == 4 else 40}
+
+
+def test_short_and_bad_buffers_lose_nothing(lab, rig):
+    with on_one_cpu():
+        send(lab.client, *(stray(4, seq=n) for n in range(5)))
+    wait_until(lambda: rig.device.counters()["queued"] == 5, "the strays")
+    size = tcprst.RECORD.size + 56
+    buffer = ctypes.create_string_buffer(size)
+    for room in (0, 1, tcprst.RECORD.size, size - 1):
+        assert error_of(libc.read, rig.reader.fd, buffer, room) == errno.EMSGSIZE
+    assert error_of(libc.read, rig.reader.fd, UNMAPPED, 4096) == errno.EFAULT
+    assert error_of(libc.read, rig.device.fd, buffer, size) == errno.EBADF
+    assert error_of(libc.write, rig.device.fd, buffer, size) == errno.EINVAL
+    chunks = [os.read(rig.reader.fd, room) for room in (2 * size - 1, 4096)]
+    numbers = [
+        [read_stray(r.data[14:]).segment.seq for r in tcprst.parse_records(c)] for c in chunks
+    ]
+    assert numbers == [[0], [1, 2, 3, 4]]
+    assert error_of(libc.read, rig.reader.fd, buffer, size) == errno.EAGAIN
+
+
+def test_a_second_reader_is_refused_and_two_threads_share_one(lab, paris, rig):
+    with pytest.raises(OSError, match="busy"):
+        open_device(paris, reading=True)
+    os.set_blocking(rig.reader.fd, True)
+
+    def read(count):
+        chunks = [os.read(rig.reader.fd, tcprst.RECORD.size + 56) for _ in range(count)]
+        return [read_stray(tcprst.parse_records(each)[0].data[14:]).segment.seq for each in chunks]
+
+    with ThreadPoolExecutor(2) as pool:
+        halves = pool.map(read, [30, 30])
+        send(lab.client, *(stray(4, seq=n) for n in range(60)))
+        assert sorted(n for half in halves for n in half) == list(range(60))
+
+
+def test_after_a_reader_is_killed_strays_are_reset_unless_held(lab, paris):
+    with Rig(lab, flags=Flag(0), reading=False) as rig:
+        for flags in (0, Flag.HOLD, Flag.HOLD | Flag.NFQUEUE):
+            rig.device.set_flags(flags & Flag.HOLD)
+            reader = paris.spawn("cat", tcprst.PATH, stdout=subprocess.PIPE)
+            wait_until(lambda: not draws_reset(lab) and rig.counted()["queued"], "the reader")
+            assert reader.stdout.read(1)
+            rig.device.set_flags(flags)
+            reader.kill()
+            reader.wait()
+            assert draws_reset(lab) == (not flags)
+            assert rig.counted()["dropped_no_daemon" if flags else "delivered_no_daemon"] == 1
+    assert draws_reset(lab)
+
+
+def test_a_stalled_reader_costs_a_bounded_queue_and_no_event(lab, paris, rig):
+    with listen(paris, 4) as listener, connect(lab, 4) as client:
+        for sent in range(100, 8400, 100):  # in step, since the kernel's input queue is short
+            flood(lab, stray(4), 100)
+            wait_until(lambda sent=sent: rig.device.counters()["queued"] == sent, "the strays")
+        server = accept(listener)
+        sockets.assert_works(client, server)
+        flow = read_stray(bytes(stray(4))).flow
+        ours = socket.inet_aton(lab.address(lab.client, 4)) + flow[4:32]
+        ours += client.getsockname()[1].to_bytes(2) + flow[34:]
+        rig.device.put(Table.ANNOUNCED, [ours], 0)
+        sockets.abort(server)
+    assert rig.counted()["dropped_queue_full"] == 8300 - 8192
+    assert [each.kind for each in rig.records(8193)] == [Kind.STRAY] * 8192 + [Kind.CLOSE]
+    flood(lab, stray(4), 1000)  # to be freed unread
+
+
+def test_bad_ioctls_are_refused_and_change_nothing(lab, paris, rig):
+    fd = rig.device.fd
+    for names, values, error in [
+        ("version", [0, 2], errno.EPROTO),
+        ("slots", [0, 1, 12, 512], errno.EINVAL),
+        ("slot", [0, 16], errno.EINVAL),
+        ("service_count port_set_count peer_count flags", [1 << 31], errno.EINVAL),
+        ("zero tunnel_family mss_ipv4 mss_ipv6 port_set_count device_ifindex", [1], errno.EINVAL),
+        ("services port_sets peers", [0, UNMAPPED], errno.EFAULT),
+    ]:
+        for name in names.split():
+            for value in values:
+                config = rig.config(Flag(0))
+                setattr(config, name, value)
+                assert error_of(libc.ioctl, fd, Request.CONFIGURE, ctypes.byref(config)) == error
+
+    room = ctypes.create_string_buffer(1 << 16)
+    at = ctypes.addressof(room)
+    rig.device.put(Table.LEARNED, [n.to_bytes(40) for n in range(1024)], 0)
+    for request in (Request.JUDGE, Request.PUT, Request.DELETE, Request.LIST):
+        for batch, error in [
+            (tcprst.Batch(2, 1, 0, 0, at, at), errno.EINVAL),
+            (tcprst.Batch(1, 1025, 0, 0, at, at), errno.EINVAL),
+            (tcprst.Batch(1, 1, 0, 1, at, at), errno.EINVAL),
+            (tcprst.Batch(1, 1024, 0, 0, UNMAPPED, at), errno.EFAULT),
+        ]:
+            assert error_of(libc.ioctl, fd, request, ctypes.byref(batch)) == error
+    beyond = tcprst.Batch(1, 1, 1 << 31, 0, at, at)
+    assert error_of(libc.ioctl, fd, Request.LIST, ctypes.byref(beyond)) == errno.EINVAL
+    for request in set(Request) - {Request.CLEAR}:
+        assert error_of(libc.ioctl, fd, request, UNMAPPED) == errno.EFAULT
+        assert error_of(libc.ioctl, fd, request ^ 1 << 16, at) == errno.ENOTTY
+    with paris.entered():
+        rig.stop_reading()
+        with tcprst.PATH.open("rb") as read_only:
+            assert error_of(libc.ioctl, read_only.fileno(), Request.CLEAR, 0) == errno.EBADF
+    assert rig.device.status().flags == Flag.HOLD
+    assert not draws_reset(lab)
+
+    rig.device.clear()
+    for request in set(Request) - {Request.CLEAR, Request.CONFIGURE, Request.GET_STATUS}:
+        assert error_of(libc.ioctl, fd, request, at) == errno.ENOTCONN
+
+
+def test_damaged_ioctls_from_two_threads_under_traffic(lab, paris, rig):
+    def damage(seed):
+        rng, outcomes = random.Random(seed), set()
+        room = ctypes.create_string_buffer(rng.randbytes(1 << 16))
+        at = ctypes.addressof(room)
+        with open_device(paris) as device:
+            for _ in range(150):
+                request = rng.choice(list(Request))
+                argument = tcprst.Batch(rng.randrange(2), rng.randrange(64), 0, 0, at, at + 60000)
+                if request == Request.CONFIGURE:
+                    argument = rig.config()
+                    ctypes.memset(argument.services + rng.randrange(200), rng.randrange(256), 1)
+                elif request not in (Request.JUDGE, Request.PUT, Request.DELETE, Request.LIST):
+                    argument = room
+                # Not the pointers, through which the module would write over this process.
+                head = 16 if isinstance(argument, tcprst.Batch) else 64
+                ctypes.memset(ctypes.addressof(argument) + rng.randrange(head), 1, rng.randrange(2))
+                outcomes.add(error_of(libc.ioctl, device.fd, request, ctypes.byref(argument)))
+        return outcomes
+
+    with ThreadPoolExecutor(2) as pool:
+        results = [pool.submit(damage, seed) for seed in range(2)]
+        deadline = time.monotonic() + 200
+        while not all(each.done() for each in results) and time.monotonic() < deadline:
+            flood(lab, stray(4), 20)
+            flood(lab, rig.wrapped(stray(6), 6), 20)
+    assert results[0].result() | results[1].result() >= {0, errno.EINVAL, errno.ENOTCONN}

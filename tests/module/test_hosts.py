@@ -1,0 +1,122 @@
+"""The module beside what else a host does with its packets."""
+
+import contextlib
+import socket
+
+import pytest
+from rig import SLOT, Rig, stray
+from sockets import accept, assert_serves, assert_works, connect, is_homed, listen
+from wire import send
+
+from anycastd.datapath import ipvs
+from anycastd.datapath.tcprst import Flag
+from netns_lab.topology import VIP
+
+WILDCARD = {4: "0.0.0.0", 6: "::"}
+TRANSPARENT = {4: (socket.SOL_IP, socket.IP_TRANSPARENT, 1), 6: (socket.IPPROTO_IPV6, 75, 1)}
+
+
+@contextlib.contextmanager
+def rules(node, chains, syncookies=1):
+    node.nft(f"table inet t {{\n{chains}\n}}")
+    node.sysctl({"net.ipv4.tcp_syncookies": syncookies})
+    yield
+    node.nft("delete table inet t")
+    node.sysctl({"net.ipv4.tcp_syncookies": 1})
+
+
+@pytest.mark.parametrize("syncookies", [1, 2])
+def test_a_strict_stateful_firewall(lab, paris, rig, syncookies):
+    chain = """chain input {
+        type filter hook input priority filter; policy drop;
+        meta l4proto ipv6-icmp accept
+        ct state invalid drop
+        ct state established accept
+        tcp dport 80 tcp flags & (syn | ack | rst) == syn accept
+    }"""
+    with rules(paris, chain, syncookies):
+        for family in (4, 6):
+            with listen(paris, family) as listener, connect(lab, family) as client:
+                server = accept(listener)
+                assert is_homed(server, SLOT)
+                assert_works(client, server, 300_000)
+            send(lab.client, stray(family), rig.wrapped(stray(family), family))
+            assert [record.slot for record in rig.records(2)] == [0, None]
+    assert paris.run("sysctl", "-n", "net.netfilter.nf_conntrack_tcp_be_liberal") == "0\n"
+
+
+@pytest.mark.parametrize("syncookies", [1, 2])
+@pytest.mark.parametrize("how", ["redirect", "stateless", "tproxy"])
+def test_a_port_that_is_passed_on_works_from_before_and_after(lab, paris, how, syncookies):
+    chains = {
+        "redirect": "chain c { type nat hook prerouting priority dstnat; "
+        "tcp dport 80 redirect to 9000; }",
+        "stateless": "chain i { type filter hook prerouting priority raw; "
+        "tcp dport 80 tcp dport set 9000; }\n"
+        "chain o { type filter hook output priority raw; tcp sport 9000 tcp sport set 80; }",
+        "tproxy": "chain c { type filter hook prerouting priority mangle; "
+        "tcp dport 80 tproxy to :9000; }",
+    }[how]
+    options = [TRANSPARENT[6], (socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)]
+    with (
+        rules(paris, chains, syncookies),
+        listen(paris, 6, address="::", port=9000, options=options) as listener,
+    ):
+        old = [(connect(lab, family), accept(listener)) for family in (4, 6)]
+        with Rig(lab) as rig:
+            for family, (client, server) in zip((4, 6), old, strict=True):
+                assert_works(server, client)  # the client speaks first
+                assert_serves(lab, listener, family, count=1)
+            counted = rig.counted()
+            assert not counted["queued"]
+            assert counted["homed"] + counted["homed_cookie"] == 2 * (how == "tproxy")
+
+
+def test_a_syn_proxy(lab, paris, rig):
+    chains = """
+        chain raw { type filter hook prerouting priority raw;
+            iif eth0 tcp dport 81 tcp flags syn notrack; }
+        chain input { type filter hook input priority filter;
+            tcp dport 81 ct state invalid,untracked synproxy mss 1400 wscale 7 timestamp sack-perm
+        }"""
+    with rules(paris, chains):
+        paris.sysctl({"net.netfilter.nf_conntrack_tcp_loose": 0})
+        for family in (4, 6):
+            with listen(paris, family, port=81) as listener:
+                assert_serves(lab, listener, family, count=2, port=81)
+        assert not rig.counted()["queued"]
+        send(lab.client, stray(4))  # other ports are still rescued
+        assert rig.records()
+        paris.sysctl({"net.netfilter.nf_conntrack_tcp_loose": 1})
+
+
+@pytest.mark.parametrize("added", ["before", "after"])
+def test_ipvs_with_a_server_that_answers_directly(lab, paris, tokyo, added):
+    def balance():
+        paris.run("ipvsadm", "--add-service", "--tcp-service", f"{VIP[4]}:80")
+        paris.run("ipvsadm", "-a", "-t", f"{VIP[4]}:80", "-r", "10.7.0.2", "--gatewaying")
+
+    paris.ip(
+        f"link add back type veth peer back netns {tokyo.namespace}",
+        "address add 10.7.0.1/24 dev back",
+        "link set back up",
+    )
+    tokyo.ip("address add 10.7.0.2/24 dev back", "link set back up")
+    with listen(tokyo, 4) as listener, contextlib.ExitStack() as stack:
+        stack.callback(paris.ip, "link delete back")
+        stack.callback(paris.run, "ipvsadm", "--clear")
+        if added == "before":
+            balance()
+            client, server = connect(lab, 4), accept(listener)
+        with paris.entered():
+            flags = Flag.HOLD | Flag.JUDGE_LATE * ipvs.is_in_use()
+        with Rig(lab, flags=flags) as rig:
+            if added == "after":
+                balance()
+                client, server = connect(lab, 4), accept(listener)
+            assert_works(server, client)
+            sockets.forget(client)
+            sockets.forget(server)
+            assert not rig.counted()["queued"]
+            send(lab.client, stray(4, port=81))
+            assert rig.records()

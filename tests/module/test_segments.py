@@ -1,0 +1,160 @@
+"""Where the module sends each segment, what its tunnel admits, and its two events."""
+
+from collections import Counter
+
+import pytest
+import sockets
+from bench import KEY, SECOND_KEY
+from generated import open_sockets, packets, python_decides
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from rig import Rig, stray
+from scapy.layers.inet import IP, UDP
+from scapy.layers.inet6 import IPv6
+from scapy.layers.l2 import GRE
+from sockets import accept, connect, listen, next_seq, transfer
+from wire import PUPPET, Capture, ip, send
+
+from anycastd.core import gre
+from anycastd.core.decision import Action, Line
+from anycastd.core.flows import Stray, flow_of, whether_it_exists
+from anycastd.core.kernel import BATCH, Fit
+from anycastd.core.ranges import RangePlan
+from anycastd.core.segment import parse_segment
+from anycastd.datapath.tcprst import Kind, Table
+from netns_lab.host import wait_until
+from netns_lab.topology import VIP
+
+STRANGER = {4: "203.0.113.7", 6: "2001:db8:bad::7"}
+
+
+@pytest.mark.parametrize(("outer", "slots"), [(4, 16), (6, 256)])
+def test_every_segment_goes_where_python_says(lab, paris, outer, slots):
+    paris.ip(
+        "route replace local 198.51.100.0/24 dev lo", "route replace local 2001:db8:a::/47 dev lo"
+    )
+    # So that no segment changes the sockets that the next one meets.
+    paris.nft(
+        "table inet t { chain c { type filter hook input priority 0; meta l4proto tcp drop; }; }"
+    )
+    held, seen = open_sockets(paris), Counter()
+    ways = st.sampled_from(["direct", "direct", "direct", "tunnelled", "offered"])
+    peers = st.sampled_from([0, slots - 1])
+
+    @settings(max_examples=200, phases=[Phase.generate])
+    @given(packets(), ways, st.none() | peers, st.just(set()) | st.sets(peers))
+    def agree(drawn, way, announced_by, down):
+        family, packet = drawn
+        segment = parse_segment(packet)
+        if segment is None or segment.fragment:
+            assert not rig.meet(packet)[0]
+            return
+        is_ours = rig.role.view.services.covers(segment.destination, segment.destination_port)
+        way = way if is_ours else "direct"
+        rig.device.set_down(down)
+        rig.device.delete(Table.LEARNED, [flow_of(segment)])
+        if announced_by is not None:
+            rig.device.put(Table.LEARNED, [flow_of(segment)], announced_by)
+        key = KEY | (way == "offered")
+        records, counted = rig.meet(
+            packet if way == "direct" else rig.wrapped(packet, family, key=key)
+        )
+        facts = {"tunnelled": way != "direct", "offered": way == "offered"}
+        decision = python_decides(rig, segment, announced_by=announced_by, down=down, **facts)
+        seen.update([decision.line, decision.action])
+
+        records = [(each.data[each.ip_offset :], each.slot) for each in records]
+        is_queued = decision.action in (Action.ASK, Action.FORWARD)
+        assert records == ([(packet, decision.slot)] if is_queued else [])
+        assert counted["delivered_local"] == (decision.line is Line.FITS_HERE)
+        assert counted["dropped_offered"] == (decision.action is Action.DROP)
+        if decision.line is not Line.NOT_OUR_CONCERN:
+            [fit] = rig.device.judge([Stray.of(packet, segment).question])
+            assert fit == (Fit.SOCKET if decision.line is Line.FITS_HERE else Fit.NOTHING)
+
+    with Rig(lab, outer, slots=slots) as rig:
+        agree()
+    for each in held:
+        each.close()
+    paris.nft("delete table inet t")
+    assert all(seen[each] for each in (*Line, *Action)), seen
+
+
+@pytest.mark.parametrize("outer", [4, 6])
+def test_the_tunnel_admits_only_a_peers_segments_for_a_service(lab, paris, outer):
+    with Rig(lab, outer) as rig:
+        paris.sysctl({"net.ipv4.conf.all.rp_filter": 1})
+        for family in (4, 6):
+            segment, foreign = stray(family), stray(family, destination=STRANGER[family])
+            for inner, how, counters in [
+                (segment, {}, "tunnel_received queued"),
+                (segment, {"key": SECOND_KEY}, "tunnel_received queued"),
+                (segment, {"key": SECOND_KEY | 1}, "tunnel_received dropped_offered"),
+                (segment, {"source": STRANGER[outer]}, "dropped_tunnel_stranger"),
+                (segment, {"key": KEY + 2}, "dropped_tunnel_wrong_key"),
+                (foreign, {}, "dropped_tunnel_foreign_destination"),
+                (stray(family, port=22), {}, "dropped_tunnel_foreign_destination"),
+                (ip(PUPPET[family], VIP[family]) / UDP(), {}, "dropped_tunnel_foreign_destination"),
+                (bytes(segment)[:-1], {}, "dropped_truncated"),
+                (stray(family, dataofs=2), {}, "dropped_malformed"),
+                (segment, {"proto": 0x6558}, "dropped_malformed"),
+                (segment, {"key_present": 0}, "delivered_other_gre"),
+                (foreign, {"key": 1}, "delivered_other_gre"),
+                # Even the device's own key, which no packet shows, opens nothing.
+                (foreign, {"key": rig.tunnel.key}, "delivered_other_gre dropped_tunnel_stranger"),
+            ]:
+                records, counted = rig.meet(rig.wrapped(inner, family, **how))
+                assert set(counted) == set(counters.split()), (inner, how)
+                assert [each.ifindex for each in records] == [rig.tunnel.ifindex] * counted[
+                    "queued"
+                ]
+        paris.sysctl({"net.ipv4.conf.all.rp_filter": 0})
+
+
+@pytest.mark.parametrize("outer", [4, 6])
+def test_probes_are_answered_with_no_reader(lab, outer):
+    with Rig(lab, outer, reading=False) as rig:
+        capture = Capture(lab.client)
+        addresses = (rig.role.peers[0].address.packed, rig.role.node.address.packed)
+        for size in (None, 1500):
+            question = gre.probe(*addresses, SECOND_KEY, size)
+            send(lab.client, (IP if outer == 4 else IPv6)(question))
+            answer = capture.wait_for(
+                lambda packet: GRE in packet and packet.payload.src == rig.local
+            )
+            body = question[gre.overhead(outer) :]
+            assert (answer.payload.dst, answer[GRE].key) == (rig.peer, SECOND_KEY)
+            assert bytes(answer[GRE].payload) == b"\2" + body[1:]
+        send(lab.client, rig.wrapped(b"\2\1", outer, proto=0x88B5))
+        wait_until(lambda: rig.device.probe_answers()[0] == (0, 1), "the answer to be noted")
+
+
+def test_high_water_and_close_come_once_each(lab, paris, family):
+    plan = RangePlan(256)
+    with Rig(lab, slots=256) as rig, listen(paris, family) as listener:
+        client, server = connect(lab, family), accept(listener)
+        transfer(server, client, plan.high_water(1) - next_seq(server))
+        transfer(client, server, 100)
+        assert not rig.reader.read()
+        transfer(server, client, 1)
+        [event] = rig.records()
+        assert event.kind == Kind.HIGH_WATER
+        assert int.from_bytes(event.data[32:34]) == client.getsockname()[1]
+        assert rig.device.judge([whether_it_exists(event.data)]) == bytes([Fit.SOCKET])
+        transfer(server, client, 2 * len(plan.home_range(1)))
+        sockets.abort(client)
+        assert [(each.kind, each.data) for each in rig.records()] == [(Kind.CLOSE, event.data)]
+        server.close()
+        assert not rig.reader.read()
+
+
+def test_a_listing_misses_nothing_while_entries_go(rig):
+    flows = [number.to_bytes(40) for number in range(5 * BATCH)]
+    for start in range(0, len(flows), BATCH):
+        assert all(rig.device.put(Table.LEARNED, flows[start : start + BATCH], 7))
+    listed = []
+    for batch in rig.device.entries(Table.LEARNED):
+        listed += batch
+        rig.device.delete(Table.LEARNED, [flow for flow, _ in batch[::2]])
+    assert sorted(listed) == [(flow, 7) for flow in flows]
+    assert not any(rig.device.entries(Table.ANNOUNCED))
