@@ -4,6 +4,7 @@ import contextlib
 import socket
 
 import pytest
+import sockets
 from rig import SLOT, Rig, stray
 from sockets import accept, assert_serves, assert_works, connect, is_homed, listen
 from wire import send
