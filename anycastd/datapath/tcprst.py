@@ -148,10 +148,9 @@ class Device:
     def __exit__(self, *_: object) -> None:
         os.close(self.fd)
 
-    def status(self) -> Status:
-        status = Status()
-        fcntl.ioctl(self.fd, Request.GET_STATUS, status)
-        if status.version != VERSION:
+    def status(self, *, any_version: bool = False) -> Status:
+        fcntl.ioctl(self.fd, Request.GET_STATUS, status := Status())
+        if status.version != VERSION and not any_version:
             raise Refusal(
                 f"The tcprst module that is loaded has interface {status.version}, and this "
                 f"anycastd {VERSION}: run teardown with the anycastd that it came with, "
@@ -236,7 +235,7 @@ def is_configured() -> bool:
     """Whether the module's hooks are on in this network namespace."""
     try:
         with Device() as device:
-            return bool(device.status().configured)
+            return bool(device.status(any_version=True).configured)
     except OSError as error:
         if error.errno in (errno.ENOENT, errno.ENODEV, errno.ENXIO, errno.EPERM, errno.EACCES):
             return False

@@ -91,6 +91,7 @@ struct tcprst_config {
 	__u8 note[TCPRST_NOTE_SIZE];	/* kept for whoever comes next, and never read */
 };
 
+/* The same in every version. */
 struct tcprst_status {
 	__u32 version;
 	__u32 flags;

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import selectors
+import shutil
 import socket
 import subprocess
 import sys
@@ -36,7 +37,7 @@ _HARMLESS = re.compile(
     "|reboot: Power down"
     "|ACPI: PM: Preparing to enter system sleep state"
 )
-_PASSED_ON = ("PATH", "LANG", "LC_ALL", "TERM", "NO_COLOR", "COLUMNS", "PYTHONPATH", "CI")
+_PASSED_ON = ("PATH", "LANG", "LC_ALL", "TERM", "NO_COLOR", "PYTHONPATH", "CI")
 
 
 def tell(words: str) -> None:
@@ -59,6 +60,7 @@ def run_in_guest(
     kernel = kernels.fetch(series, tell)
     module = kernels.module_for(kernel, tell)
     variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    variables["COLUMNS"] = str(shutil.get_terminal_size((100, 24)).columns)
     variables |= {scale.VARIABLE: "1", "PYTHONUNBUFFERED": "1", **(environment or {})}
     with tempfile.TemporaryDirectory(prefix="anycast-lab-") as directory:
         console = Path(directory, "console")

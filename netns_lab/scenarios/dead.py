@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from netns_lab import paced, servers
 from netns_lab.host import Host, wait_until
 from netns_lab.product import RESET_HOLD
-from netns_lab.scale import scaled
+from netns_lab.scale import patience, scaled
 from netns_lab.scenarios.lasting import PAST_RANGE
 from netns_lab.stage import Stage
 from netns_lab.topology import FAMILIES, VIP, Lab
@@ -20,7 +20,7 @@ from netns_lab.traffic import MIB, PATIENCE, Tally, forget
 _AF = {4: socket.AF_INET, 6: socket.AF_INET6}
 _EACH = 10  # short connections of each family, beside one that is announced
 # Linux retransmits after about 0.2, 0.4, 0.8, 1.6, 3.3, 6.6 and 13 s.
-_HOLD_AND_A_RETRANSMISSION = 8.0
+_HOLD_AND_A_RETRANSMISSION = scaled(8.0, emulated=15.0)
 _REUSING = {
     paced.Download: scaled(2 * PAST_RANGE, emulated=PAST_RANGE),
     paced.Upload: scaled(2 * PAST_RANGE, emulated=MIB),
@@ -39,7 +39,7 @@ def stale_client(stage: Stage) -> Iterator[Tally]:
             for _, server in pairs:
                 forget(server)
             lab.pin(node)
-            yield _await_resets(f"routed to {node.name}", pairs, within=1)
+            yield _await_resets(f"routed to {node.name}", pairs, within=patience(1))
         stage.await_tables()
 
 

@@ -113,6 +113,7 @@ def test_restarted_daemons_recover_what_happened_meanwhile(lab, paris, tokyo, ru
     running.start("bpf", [tokyo])
     assert set(kernel_map(tokyo, "learned").keys()) == before
     running.start("bpf", [paris])
+    running.await_sync()
 
     await_tables(running, paris, tokyo, 2)
     assert len(before & set(kernel_map(tokyo, "learned").keys())) == 1
