@@ -3,10 +3,10 @@
 import errno
 import logging
 from collections import Counter
+from collections.abc import Sequence
 
 import trio
 
-from anycastd.core.kernel import BATCH
 from anycastd.core.services import Address
 from anycastd.datapath import gre_device, hooks, ipvs, removal, requirements, tcprst
 from anycastd.datapath.interface import Listener, Role
@@ -21,6 +21,8 @@ from anycastd.datapath.tcprst import Flag, Kind
 from anycastd.errors import Refusal, Unsupported
 
 log = logging.getLogger(__name__)
+
+_AT_ONCE = 64  # records; a read can hold a thousand, and other tasks must not wait for so many
 
 
 class ModuleDatapath:
@@ -84,7 +86,11 @@ class ModuleDatapath:
                 nursery.start_soon(self._queue.serve)
             while True:
                 await trio.lowlevel.wait_readable(self._device.fd)
-                self._read(listener)
+                records = self._device.read()
+                for start in range(0, len(records), _AT_ONCE):
+                    if start:
+                        await trio.lowlevel.checkpoint()
+                    self._take(records[start : start + _AT_ONCE], listener)
 
     def hooked_interfaces(self) -> list[str]:
         """Netfilter's hooks are on every interface."""
@@ -100,18 +106,17 @@ class ModuleDatapath:
         total["dropped_queue_full"] += self._queue.overflows() if self._queue else 0
         return total
 
-    def _read(self, listener: Listener) -> None:
+    def _take(self, records: Sequence[tcprst.Record], listener: Listener) -> None:
         high_water, closing = [], []
-        for kind, slot, _, ip_offset, _, data in self._device.read():
+        for kind, slot, _, ip_offset, _, data in records:
             if kind == Kind.STRAY:
                 self._taker.take(data[ip_offset:], slot)
             elif kind == Kind.HIGH_WATER:
                 high_water.append(data)
             elif kind == Kind.CLOSE:
                 closing.append(data)
-        for start in range(0, max(len(high_water), len(closing)), BATCH):
-            batch = slice(start, start + BATCH)
-            listener.on_connections(high_water[batch], closing[batch])
+        if high_water or closing:
+            listener.on_connections(high_water, closing)
 
 
 class ModuleQueueDatapath(ModuleDatapath):
