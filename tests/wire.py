@@ -9,7 +9,7 @@ import time
 from scapy.layers.inet import IP, TCP
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import GRE, Ether
-from sockets import AF, PATIENCE, PORT
+from sockets import AF, PATIENCE, PORT, abort, accept
 
 from netns_lab.topology import UPLINK, VIP
 
@@ -117,3 +117,14 @@ class Puppet:
         return self.capture.wait_for(
             lambda p: TCP in p and p[TCP].dport == self.source_port and condition(p[TCP])
         )[TCP]
+
+
+def assert_a_cookie_can_reuse_ports(puppet, listener):
+    """The second is 4,000 above the first, where the first connection had bytes in flight."""
+    for _ in range(2):
+        puppet.syn()
+        puppet.send(puppet.ack())
+        server = accept(listener)
+        server.send(bytes(5000))
+        abort(server)
+        puppet.isn += 1000

@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "closed.h"
 #include "cookie.h"
 #include "handshake.h"
 #include "relayed.h"
@@ -125,6 +126,9 @@ static __always_inline int home_cookie(struct __sk_buff *skb, const struct segme
 		return deliver(outcome);
 	if (issue_cookie(skb, seg, options, mss, note.window_scale))
 		return drop(DROPPED_KERNEL_ERROR);
+	/* The last connection on these ports began in the same window, and could claim the ACK. */
+	if (bpf_map_lookup_elem(&just_closed, &seg->flow))
+		bpf_map_delete_elem(&just_closed, &seg->flow);
 	return deliver(HOMED_COOKIE);
 }
 

@@ -4,7 +4,7 @@ import pytest
 import sockets
 from scapy.layers.inet import TCP
 from sockets import PLAN, accept, assert_works, connect, is_homed, listen, receive, tcp_info
-from wire import Puppet
+from wire import Puppet, assert_a_cookie_can_reuse_ports
 
 from netns_lab import servers, traffic
 from netns_lab.host import wait_until
@@ -97,6 +97,12 @@ def test_a_cookie_is_bound_to_its_ports_number_and_options(lab, paris, running, 
     puppet.send(port, number, options, puppet.ack())
     assert accept(listener).getpeername()[1] == puppet.source_port
     assert running.counters(paris)["cookies_accepted"] == 1
+
+
+def test_a_cookie_is_not_taken_for_a_segment_of_the_last_connection(
+    lab, paris, running, always, family
+):
+    assert_a_cookie_can_reuse_ports(Puppet(lab, family), listen(paris, family))
 
 
 def test_a_cookie_outlives_the_daemon_that_issued_it(lab, paris, running, always, family):
