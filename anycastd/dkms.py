@@ -46,7 +46,7 @@ def install(release: str | None) -> str:
     for path in source_files():
         (tree / path.name).write_text(path.read_text().replace("@VERSION@", wanted))
     module = f"{_NAME}/{wanted}"
-    # Every kernel that has an earlier version gets this one, and keeps that if a build fails.
+    # A kernel with an earlier version gets this one, or keeps that if it cannot be built.
     kernels = sorted({release, *(kernel for kernels in earlier.values() for kernel in kernels)})
     kernels = [kernel for kernel in kernels if _headers(kernel).exists()]
     if wanted not in earlier:
@@ -54,8 +54,12 @@ def install(release: str | None) -> str:
     for kernel in kernels:
         _run(dkms, "build", module, "-k", kernel)
     for old in earlier.keys() - {wanted}:
-        _run(dkms, "remove", f"{_NAME}/{old}", "--all")
-        shutil.rmtree(_TREES / f"{_NAME}-{old}", ignore_errors=True)
+        if earlier[old].issubset(kernels):
+            _run(dkms, "remove", f"{_NAME}/{old}", "--all")
+            shutil.rmtree(_TREES / f"{_NAME}-{old}", ignore_errors=True)
+        else:
+            for kernel in earlier[old].intersection(kernels):
+                _run(dkms, "remove", f"{_NAME}/{old}", "-k", kernel)
     for kernel in kernels:
         _run(dkms, "install", module, "-k", kernel)
     return release

@@ -59,6 +59,19 @@ void tcprst_closed_remember(struct tcprst_node *node, const struct tcprst_flow *
 	spin_unlock_bh(&set->lock);
 }
 
+void tcprst_closed_forget(struct tcprst_node *node, const struct tcprst_flow *flow)
+{
+	u64 tag = siphash(flow, sizeof(*flow), &node->hash_key);
+	struct tcprst_closed_set *set = &node->closed[tag & (SETS - 1)];
+	struct closed *way;
+
+	spin_lock_bh(&set->lock);
+	way = place_of(set, tag);
+	if (way->tag == tag)
+		memset(way, 0, sizeof(*way));
+	spin_unlock_bh(&set->lock);
+}
+
 static bool recall(struct tcprst_node *node, const struct tcprst_flow *flow, struct closed *closed)
 {
 	u64 tag = siphash(flow, sizeof(*flow), &node->hash_key);

@@ -143,15 +143,11 @@ unsigned int tcprst_cookie_redeem(struct tcprst_node *node, struct sk_buff *skb,
 				  const struct nf_hook_state *state)
 {
 	const struct redemption ours = { skb, seg, make_kernel_cookie(seg, mss) };
-	__be32 ack = htonl(ours.kernel_cookie + 1);
 	unsigned int verdict;
-	struct tcphdr *th;
 
-	if (skb_ensure_writable(skb, seg->l4 + sizeof(*th)))
+	if (skb_ensure_writable(skb, seg->l4 + sizeof(struct tcphdr)))
 		return tcprst_drop(node, TCPRST_DROPPED_KERNEL_ERROR);
-	th = (struct tcphdr *)(skb->data + seg->l4);
-	inet_proto_csum_replace4(&th->check, skb, th->ack_seq, ack, false);
-	th->ack_seq = ack;
+	tcprst_replace(skb, seg, offsetof(struct tcphdr, ack_seq), ours.kernel_cookie + 1);
 	tcprst_count(node, TCPRST_COOKIES_ACCEPTED);
 
 	/* Not NF_ACCEPT: behind an NFQUEUE rule we could be preempted before TCP has the packet. */
@@ -161,6 +157,16 @@ unsigned int tcprst_cookie_redeem(struct tcprst_node *node, struct sk_buff *skb,
 	__this_cpu_write(redemption, NULL);
 	local_bh_enable();
 	return verdict;
+}
+
+/* If the kernel refuses the cookie, as when its listener has closed, the client must hear of it. */
+void tcprst_cookie_mend_reset(struct sk_buff *skb, const struct tcprst_segment *reset)
+{
+	const struct redemption *ours = this_cpu_read(redemption);
+
+	if (ours && reset->seq == ours->kernel_cookie + 1 &&
+	    !skb_ensure_writable(skb, reset->l4 + sizeof(struct tcphdr)))
+		tcprst_replace(skb, reset, offsetof(struct tcphdr, seq), ours->seg->ack);
 }
 
 /*

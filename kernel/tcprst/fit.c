@@ -9,17 +9,24 @@
 
 enum { STAGE_OPEN, STAGE_CLOSING };
 
-/* The caller puts it. A question is looked up as if it had come through the tunnel. */
+/* A question is looked up as if it had come through the tunnel. */
+static int interface_of(struct tcprst_node *node, const struct tcprst_flow *flow,
+			const struct sk_buff *skb, int *vrf_port)
+{
+	*vrf_port = 0;
+	if (!skb)
+		return tcprst_cluster(node)->config.device_ifindex;
+	*vrf_port = flow->family == 4 ? inet_sdif(skb) : inet6_sdif(skb);
+	return flow->family == 4 ? inet_iif(skb) : inet6_iif(skb);
+}
+
+/* The caller puts it. */
 static struct sock *find_connection(struct tcprst_node *node, const struct tcprst_flow *flow,
 				    const struct sk_buff *skb)
 {
-	int dif = tcprst_cluster(node)->config.device_ifindex, sdif = 0;
+	int sdif, dif = interface_of(node, flow, skb, &sdif);
 	u16 port = ntohs(flow->service_port);
 
-	if (skb) {
-		dif = flow->family == 4 ? inet_iif(skb) : inet6_iif(skb);
-		sdif = flow->family == 4 ? inet_sdif(skb) : inet6_sdif(skb);
-	}
 	if (flow->family == 4)
 		return __inet_lookup_established(TCPRST_SOCKETS(node->net), flow->client[0],
 						 flow->client_port, flow->service[0], port, dif,
@@ -33,17 +40,17 @@ static struct sock *find_connection(struct tcprst_node *node, const struct tcprs
 static struct sock *find_listener(struct tcprst_node *node, const struct tcprst_flow *flow,
 				  const struct sk_buff *skb)
 {
-	int dif = skb ? skb->skb_iif : tcprst_cluster(node)->config.device_ifindex;
+	int sdif, dif = interface_of(node, flow, skb, &sdif);
 	u16 port = ntohs(flow->service_port);
 
 	if (skb && skb->sk && skb->sk->sk_state == TCP_LISTEN && sk_is_tcp(skb->sk))
 		return skb->sk;	/* TPROXY has chosen */
 	if (flow->family == 4)
 		return __inet_lookup_listener(TCPRST_SOCKETS(node->net), NULL, 0, flow->client[0],
-					      flow->client_port, flow->service[0], port, dif, 0);
+					      flow->client_port, flow->service[0], port, dif, sdif);
 	return inet6_lookup_listener(TCPRST_SOCKETS(node->net), NULL, 0,
 				     (const struct in6_addr *)flow->client, flow->client_port,
-				     (const struct in6_addr *)flow->service, port, dif, 0);
+				     (const struct in6_addr *)flow->service, port, dif, sdif);
 }
 
 /*

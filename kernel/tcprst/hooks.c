@@ -29,7 +29,8 @@ static bool is_for_service(const struct tcprst_node *node, const struct tcprst_s
 
 static bool is_tunnelled(const struct tcprst_node *node, const struct nf_hook_state *state)
 {
-	return state->in->ifindex == tcprst_cluster(node)->config.device_ifindex;
+	/* SRv6 on early releases of 6.1 comes to prerouting without a device. */
+	return state->in && state->in->ifindex == tcprst_cluster(node)->config.device_ifindex;
 }
 
 /* Whether the client knows the connection by other addresses or numbers than its socket does. */
@@ -126,12 +127,12 @@ static unsigned int decide(struct tcprst_node *node, struct sk_buff *skb,
 		return tcprst_deliver(node, TCPRST_DELIVERED_JUST_CLOSED);
 	if (fit == TCPRST_OUR_COOKIE)
 		return NF_ACCEPT;
+	if (is_translated(skb))
+		return tcprst_deliver(node, TCPRST_DELIVERED_TRANSLATED);
 	if (fit == TCPRST_STRAGGLER)
 		return tcprst_drop(node, TCPRST_DROPPED_STRAGGLER);
 	if (fit == TCPRST_EARLY)
 		return tcprst_drop(node, TCPRST_DROPPED_HANDSHAKE_EARLY);
-	if (is_translated(skb))
-		return tcprst_deliver(node, TCPRST_DELIVERED_TRANSLATED);
 	/* Only a first fragment has an ACK number, so the others could not follow it. */
 	if (seg->fragment)
 		return tcprst_deliver(node, TCPRST_DELIVERED_FRAGMENT);
@@ -207,6 +208,7 @@ static unsigned int before_output(void *priv, struct sk_buff *skb,
 		return seg.flags & TCPHDR_ACK ? tcprst_home(node, skb, &seg) : NF_ACCEPT;
 	if (tcprst_closed_needs_no_reset(node, &seg))
 		return tcprst_drop(node, TCPRST_DROPPED_NEEDLESS_RESET);
+	tcprst_cookie_mend_reset(skb, &seg);
 	return NF_ACCEPT;
 }
 

@@ -85,8 +85,9 @@ static u32 home_request(struct tcprst_node *node, const struct sk_buff *skb,
 {
 	u32 isn = READ_ONCE(request->snt_isn), homed = tcprst_fold(tcprst_cluster(node), isn);
 
-	/* The client may have seen the first answer, whether we did or not. */
-	if (tcp_skb_timestamp_us(skb) - request->snt_synack >= FIRST_ANSWER_US || !is_homing(node)) {
+	/* The client may have seen the first answer, or a Fast Open socket may hold the number. */
+	if (tcp_skb_timestamp_us(skb) - request->snt_synack >= FIRST_ANSWER_US ||
+	    request->tfo_listener || !is_homing(node)) {
 		if (isn != homed)
 			tcprst_count(node, TCPRST_UNHOMED_SYN_UNSEEN);
 		return isn;
@@ -119,6 +120,8 @@ static u32 home_cookie(struct tcprst_node *node, const struct tcprst_segment *sy
 
 	if (!mss || !is_homing(node))
 		return synack->seq;
+	/* The last connection on these ports began in the same window, and could claim the ACK. */
+	tcprst_closed_forget(node, &synack->flow);
 	tcprst_count(node, TCPRST_HOMED_COOKIE);
 	return tcprst_cookie_issue(node, synack, mss);
 }
@@ -155,7 +158,6 @@ unsigned int tcprst_home(struct tcprst_node *node, struct sk_buff *skb,
 		isn = home_request(node, skb, tcp_rsk(inet_reqsk(sk)));
 	else
 		isn = home_cookie(node, synack);
-	inet_proto_csum_replace4(&th->check, skb, th->seq, htonl(isn), false);
-	th->seq = htonl(isn);
+	tcprst_replace(skb, synack, offsetof(struct tcphdr, seq), isn);
 	return NF_ACCEPT;
 }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* Reading IP and TCP headers, by the rules of anycastd/core/segment.py. */
+/* IP and TCP headers, read by the rules of anycastd/core/segment.py. */
 #include <net/ipv6.h>
 
 #include "tcprst.h"
@@ -126,6 +126,16 @@ int tcprst_parse(const struct sk_buff *skb, unsigned int at, unsigned int end, u
 	if (seg->end > end)
 		return -ENODATA;
 	return seg->protocol == IPPROTO_TCP ? parse_tcp(skb, seg) : 0;
+}
+
+/* Sets the number at this offset in a TCP header that is writable. */
+void tcprst_replace(struct sk_buff *skb, const struct tcprst_segment *seg, size_t at, u32 number)
+{
+	struct tcphdr *th = (struct tcphdr *)(skb->data + seg->l4);
+	__be32 *field = (void *)th + at;
+
+	inet_proto_csum_replace4(&th->check, skb, *field, htonl(number), false);
+	*field = htonl(number);
 }
 
 void tcprst_reverse(struct tcprst_flow *flow)

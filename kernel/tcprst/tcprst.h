@@ -155,6 +155,7 @@ static inline bool tcprst_is_from_past(const struct tcprst_segment *seg,
 struct tcprst_closed_set *tcprst_closed_create(void);
 void tcprst_closed_remember(struct tcprst_node *node, const struct tcprst_flow *flow,
 			    const struct tcprst_numbers *numbers, bool orderly);
+void tcprst_closed_forget(struct tcprst_node *node, const struct tcprst_flow *flow);
 enum tcprst_fit tcprst_closed_fit(struct tcprst_node *node, const struct tcprst_segment *seg);
 bool tcprst_closed_needs_no_reset(struct tcprst_node *node, const struct tcprst_segment *reset);
 
@@ -174,6 +175,7 @@ enum tcprst_fit tcprst_cookie_fit(struct tcprst_node *node, const struct tcprst_
 unsigned int tcprst_cookie_redeem(struct tcprst_node *node, struct sk_buff *skb,
 				  const struct tcprst_segment *seg, u16 mss,
 				  const struct nf_hook_state *state);
+void tcprst_cookie_mend_reset(struct sk_buff *skb, const struct tcprst_segment *reset);
 void tcprst_on_congestion_state(void *unused, struct sock *sk, const u8 state);
 
 /* device.c */
@@ -203,6 +205,7 @@ void tcprst_clear(struct net *net);
 /* packet.c */
 int tcprst_parse(const struct sk_buff *skb, unsigned int at, unsigned int end, u8 family,
 		 struct tcprst_segment *seg);
+void tcprst_replace(struct sk_buff *skb, const struct tcprst_segment *seg, size_t at, u32 number);
 void tcprst_reverse(struct tcprst_flow *flow);
 void tcprst_socket_flow(const struct sock *sk, struct tcprst_flow *flow);
 

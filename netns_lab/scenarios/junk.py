@@ -25,8 +25,9 @@ _TRANSFERS = scaled(
     [(Download, 320 * MIB), *[(Download, MIB), (Upload, MIB)] * 5],
     emulated=[(Download, 8 * MIB), (Upload, MIB)],
 )
-# An emulated daemon is too slow to spend its budget, so there its queue fills first.
-_BOUND = scaled("dropped_over_budget", emulated="dropped_queue_full")
+# An emulated daemon is too slow to spend its budget, so there its queue fills first. And its
+# peers may answer too late for any reset.
+_BOUND, _LEAST_RESETS = scaled(("dropped_over_budget", 1), emulated=("dropped_queue_full", 0))
 
 # RFC 2544's and RFC 5180's networks for benchmarks. The router notes each segment's sequence
 # number as it crosses in GRE; the offsets, in bits from the GRE header, are those of the inner
@@ -92,7 +93,9 @@ def _flood_within_budget(stage: Stage, wave: int, prefixes: int, rate: int) -> N
     asks = max(each["asks"] - each["owners_found"] for each in spent)
     stage.require(any(each[_BOUND] for each in spent), "no bound was reached")
     stage.require(asks <= allowed, f"a node asked {asks} times, and may {allowed:.0f}")
-    stage.require(0 < resets <= allowed * len(lab.nodes), f"the junk drew {resets} resets")
+    stage.require(
+        _LEAST_RESETS <= resets <= allowed * len(lab.nodes), f"the junk drew {resets} resets"
+    )
 
 
 def _seen(lab: Lab) -> dict[str, int]:

@@ -26,8 +26,9 @@ def rules(node, chains, syncookies=1):
     node.sysctl({"net.ipv4.tcp_syncookies": 1})
 
 
-@pytest.mark.parametrize("syncookies", [1, 2])
-def test_a_strict_stateful_firewall(lab, paris, rig, syncookies):
+@pytest.mark.parametrize(("syncookies", "first"), [(1, "rules"), (2, "rules"), (2, "module")])
+def test_a_strict_stateful_firewall(lab, paris, syncookies, first):
+    """Which is first decides the order of our last hook and conntrack's."""
     chain = """chain input {
         type filter hook input priority filter; policy drop;
         meta l4proto ipv6-icmp accept
@@ -35,7 +36,12 @@ def test_a_strict_stateful_firewall(lab, paris, rig, syncookies):
         ct state established accept
         tcp dport 80 tcp flags & (syn | ack | rst) == syn accept
     }"""
-    with rules(paris, chain, syncookies):
+    with contextlib.ExitStack() as stack:
+        if first == "rules":
+            stack.enter_context(rules(paris, chain, syncookies))
+        rig = stack.enter_context(Rig(lab))
+        if first == "module":
+            stack.enter_context(rules(paris, chain, syncookies))
         for family in (4, 6):
             with listen(paris, family) as listener, connect(lab, family) as client:
                 server = accept(listener)
@@ -71,6 +77,20 @@ def test_a_port_that_is_passed_on_works_from_before_and_after(lab, paris, how, s
             counted = rig.counted()
             assert not counted["queued"]
             assert counted["homed"] + counted["homed_cookie"] == 2 * (how == "tproxy")
+
+
+def test_clients_whose_source_is_translated_on_the_way_in(lab, paris):
+    """At 256 slots and with cookies out, a quarter of them look as if they had come too early."""
+    chain = "chain c { type nat hook input priority 100; tcp dport 80 snat ip to 192.0.2.77; }"
+    with (
+        rules(paris, chain, syncookies=2),
+        Rig(lab, slots=256) as rig,
+        listen(paris, 4) as listener,
+    ):
+        for _ in range(20):
+            with connect(lab, 4) as client, accept(listener) as server:
+                assert_works(client, server, 3000)
+        assert not rig.counted()["dropped_handshake_early"]
 
 
 def test_a_syn_proxy(lab, paris, rig):

@@ -9,7 +9,7 @@ import sockets
 from rig import SLOT, Rig
 from scapy.layers.inet import TCP
 from sockets import PLAN, accept, assert_works, connect, is_homed, listen, receive, tcp_info
-from wire import Capture, Puppet, is_synack
+from wire import Capture, Puppet, assert_a_cookie_can_reuse_ports, is_synack
 
 from anycastd.datapath.tcprst import Flag
 from netns_lab.host import wait_until
@@ -151,6 +151,23 @@ def test_a_cookie_loses_no_bytes_and_is_bound_to_its_ports(lab, paris, rig, cook
     counted = rig.counted()
     assert counted["dropped_handshake_early"] >= 1
     assert (counted["cookies_accepted"], counted["delivered_just_closed"]) == (1, 1)
+
+
+def test_a_cookie_is_not_taken_for_a_segment_of_the_last_connection(
+    lab, paris, rig, cookies, family
+):
+    with listen(paris, family) as listener:
+        assert_a_cookie_can_reuse_ports(Puppet(lab, family, next(PORTS)), listener)
+
+
+def test_a_cookie_whose_listener_has_closed_draws_a_reset_that_fits(
+    lab, paris, rig, cookies, family
+):
+    puppet = Puppet(lab, family, next(PORTS))
+    with listen(paris, family):
+        puppet.syn()
+    puppet.send(puppet.ack())
+    assert puppet.expect(lambda segment: segment.flags.R).seq == puppet.synack.seq + 1
 
 
 def test_a_cookie_from_before_the_module_is_accepted(lab, paris, cookies, family):
