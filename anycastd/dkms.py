@@ -38,7 +38,7 @@ def source_version() -> str:
 
 def install(release: str | None) -> str:
     """For this release of the kernel, or the running one. Returns which."""
-    release = release or platform.release()
+    release = platform.release() if release is None else release
     dkms = _require_tools(release)
     wanted, earlier = source_version(), _registered(dkms)
     tree = _TREES / f"{_NAME}-{wanted}"
@@ -72,15 +72,16 @@ def _headers(release: str) -> Path:
 def _require_tools(release: str) -> str:
     if os.geteuid():
         raise Refusal("Installing a module needs root: run it with sudo.")
-    if not (numbers := re.fullmatch(r"(\d+)\.(\d+)[\w.+~-]*", release)):
-        raise Refusal(f"{release!r} is no release of Linux: give one as `uname -r` prints it.")
+    if not (numbers := re.fullmatch(r"(\d+)\.(\d+)[.-][\w.+~-]+", release)):
+        raise Refusal(f"{release!r} is no full release of Linux: give one as `uname -r` prints it.")
     if tuple(map(int, numbers.groups())) < _OLDEST_KERNEL:
         raise Refusal(f"The module needs Linux 6.1 or newer, not {release}.")
-    dkms = find_tool("dkms")
-    if not dkms or not _headers(release).exists():
+    if not (dkms := find_tool("dkms")):
+        raise Refusal("Building the module needs DKMS: install it (apt install dkms).")
+    if not _headers(release).exists():
         raise Refusal(
-            f"Building the module needs DKMS and the headers of Linux {release}: "
-            f"install them (apt install dkms linux-headers-{release})."
+            f"Building the module needs the headers of Linux {release}: "
+            f"install them (apt install linux-headers-{release})."
         )
     return dkms
 

@@ -19,7 +19,7 @@ from rich.console import Console
 from rich.table import Table
 
 from anycastd.datapath import NAMES
-from netns_lab import product, runner, scale, servers, traffic, workspace
+from netns_lab import launcher, product, runner, scale, servers, traffic, workspace
 from netns_lab.host import LabError, tool
 from netns_lab.scenarios import SCENARIOS
 from netns_lab.topology import VIP, Lab, Layout
@@ -213,6 +213,7 @@ def _tabulate(outcomes: list[runner.Outcome], control: str) -> Table:
 @_setup_options
 def up(name: str, stock: bool, setup: runner.Setup) -> None:
     """Build a lab whose router sprays, and keep it to explore."""
+    launcher.forks = False  # forked daemons would end with this process
     with Lab(setup.layout, name) as lab:
         runner.equip(lab, dataclasses.replace(setup, datapath=None) if stock else setup)
         path, _ = servers.publish(lab, 16 * traffic.MIB, "big")

@@ -118,8 +118,8 @@ def test_one_command_installs_it_and_replaces_an_earlier_version(tmp_path):
     ("release", "advice"),
     [
         ("5.15.0-1", "6.1 or newer"),
-        ("6.1.0-999-none", "apt install dkms linux-headers-6.1.0-999-none"),
-        ("6.1/../..", "uname -r"),
+        ("6.1.0-999-none", "apt install linux-headers-6.1.0-999-none"),
+        *((release, "uname -r") for release in ("6.1", "", "6.1.0/../..")),
     ],
 )
 def test_what_is_missing_is_named(release, advice):
