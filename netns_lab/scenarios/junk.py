@@ -19,15 +19,12 @@ from netns_lab.traffic import MIB, Tally
 _ASKS, _ASKS_BY_PREFIX = 2000, 500
 _MOST_GROWTH = 4 * MIB
 
-_PACKETS, _RATE = scaled(120_000, emulated=40_000), 40_000  # in one wave; a second, at most
-_BURST = 200
+# In one wave; a second, at most; at once. No emulated daemon is fast enough to spend its budget.
+_PACKETS, _RATE, _BURST = scaled((120_000, 40_000, 200), emulated=(3000, 200, 20))
 _TRANSFERS = scaled(
     [(Download, 320 * MIB), *[(Download, MIB), (Upload, MIB)] * 5],
     emulated=[(Download, 8 * MIB), (Upload, MIB)],
 )
-# An emulated daemon is too slow to spend its budget, so there its queue fills first. And its
-# peers may answer too late for any reset.
-_BOUND, _LEAST_RESETS = scaled(("dropped_over_budget", 1), emulated=("dropped_queue_full", 0))
 
 # RFC 2544's and RFC 5180's networks for benchmarks. The router notes each segment's sequence
 # number as it crosses in GRE; the offsets, in bits from the GRE header, are those of the inner
@@ -91,11 +88,10 @@ def _flood_within_budget(stage: Stage, wave: int, prefixes: int, rate: int) -> N
     allowed = rate * (time.monotonic() - began + 1)
     # The transfers' own asks come from another network, and find their owners.
     asks = max(each["asks"] - each["owners_found"] for each in spent)
-    stage.require(any(each[_BOUND] for each in spent), "no bound was reached")
+    is_spent = any(each["dropped_over_budget"] for each in spent)
+    stage.require(is_spent or rate > _RATE, "no budget was reached")
     stage.require(asks <= allowed, f"a node asked {asks} times, and may {allowed:.0f}")
-    stage.require(
-        _LEAST_RESETS <= resets <= allowed * len(lab.nodes), f"the junk drew {resets} resets"
-    )
+    stage.require(0 < resets <= allowed * len(lab.nodes), f"the junk drew {resets} resets")
 
 
 def _seen(lab: Lab) -> dict[str, int]:
