@@ -6,12 +6,12 @@ JOBS ?= 3
 BIN := .venv/bin
 HOOKS := anycastd/datapath/hooks.bpf.o
 
-.PHONY: demo test bench lint wheel setup packages guest-packages clean
+.PHONY: demo test bench lint wheel setup packages guest-packages application-packages clean
 
 demo: setup
 	$(BIN)/anycast-lab run split-path route-change
 
-test: setup guest-packages
+test: setup guest-packages application-packages
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup $(PYTEST_ARGS)
 
 bench: setup
@@ -32,6 +32,9 @@ packages:
 
 guest-packages: packages
 	@scripts/install-packages guests
+
+application-packages: packages
+	@scripts/install-packages applications
 
 .venv/installed: pyproject.toml | packages
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("anycast-tcp needs Python 3.11 or newer: name one with PYTHON=.")'

@@ -41,7 +41,7 @@ def status(report: Mapping[str, Any]) -> str:
         ("synced", "yes" if report["synced"] else "no"),
         ("datapath", report["datapath"]),
         ("interfaces", ", ".join(report["interfaces"])),
-        ("tunnel MTU", str(report["tunnel_mtu"])),
+        ("tunnel", f"{report['encapsulation']}, MTU {report['tunnel_mtu']}"),
         ("announced", str(report["announced"])),
         ("learned", str(report["learned"])),
     ]

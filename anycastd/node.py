@@ -1,6 +1,5 @@
 """`anycastd run`: wires a datapath, the peers, the control socket and the network together."""
 
-import contextlib
 import logging
 import resource
 import signal
@@ -14,15 +13,16 @@ import trio
 from anycastd import peering
 from anycastd.config import Config
 from anycastd.datapath import counters, network, requirements
+from anycastd.datapath.changes import Changes
 from anycastd.datapath.choose import choose
 from anycastd.datapath.interface import Datapath, Role
 from anycastd.errors import Refusal
+from anycastd.follower import Follower, survey
 from anycastd.ops import alarms, control_server, rundir
 
 log = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_SURVEY_INTERVAL = 1.0  # at least, in seconds: a host with full BGP tables never stops changing
 
 
 @network.netlink_errors_as_os_errors()
@@ -39,8 +39,12 @@ def run(config: Config, name: str, datapath_name: str, run_dir: Path) -> None:
 
     # A stop waits until the hooks are wholly on or wholly off again.
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    with rundir.claim(run_dir) as claim, contextlib.closing(network.Changes()) as changes:
-        found = _survey(role)
+    with (
+        rundir.claim(run_dir) as claim,
+        Changes.of_interfaces() as interfaces,
+        Changes.of_routes() as routes,
+    ):
+        found = survey(role)
         if not found.has_local_address:
             raise Refusal(
                 f"{node.local_address}, the address of node {name}, is not on this host: "
@@ -51,11 +55,7 @@ def run(config: Config, name: str, datapath_name: str, run_dir: Path) -> None:
             datapath.install(found)
             claim.sign(network.namespace_cookie())
             _warn_of_gaps(role, found)
-            trio.run(_Daemon(role, datapath, found).serve, control, sync, changes)
-
-
-def _survey(role: Role) -> network.Network:
-    return network.survey(role.node.local_address, [peer.address for peer in role.peers.values()])
+            trio.run(_Daemon(role, datapath, found).serve, control, sync, interfaces, routes)
 
 
 def _warn_of_gaps(role: Role, found: network.Network) -> None:
@@ -69,8 +69,7 @@ def _warn_of_gaps(role: Role, found: network.Network) -> None:
             log.warning("There is no route to %s (%s).", peer.name, peer.address)
     if role.tunnel_mtu(found) > found.mtu:
         log.warning(
-            "tunnel_mtu is %d, but the way to the peers takes only %d bytes: "
-            "uploads will stall on a split path.",
+            "tunnel_mtu is %d, but the way to the peers takes only %d bytes: set it lower.",
             role.tunnel_mtu(found),
             found.mtu,
         )
@@ -80,12 +79,12 @@ class _Daemon:
     def __init__(self, role: Role, datapath: Datapath, found: network.Network) -> None:
         self._role = role
         self._datapath = datapath
-        self._network = found
         self._peering = peering.Peering(role, datapath)
+        self._follower = Follower(role, datapath, found, self._peering.narrow_paths)
         self._is_leaving = False
 
     async def serve(
-        self, control: socket.socket, sync: socket.socket, changes: network.Changes
+        self, control: socket.socket, sync: socket.socket, interfaces: Changes, routes: Changes
     ) -> None:
         commands = {"status": self._status, "leave": self._leave}
         with trio.open_signal_receiver(*_SIGNALS) as signals:
@@ -93,7 +92,7 @@ class _Daemon:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._peering.serve, sync)
                 nursery.start_soon(alarms.watch, self._counters)
-                nursery.start_soon(self._follow_network, changes)
+                nursery.start_soon(self._follower.serve, interfaces, routes)
                 nursery.start_soon(control_server.serve, control, commands)
                 log.info(
                     "Node %s is ready: slot %d, datapath %s, on %s.",
@@ -111,30 +110,6 @@ class _Daemon:
             log.info("Stopped by `anycastd teardown`.")
         else:
             log.info("Stopped. The hooks stay on until `anycastd teardown`.")
-
-    async def _follow_network(self, changes: network.Changes) -> None:
-        is_current = True
-        while True:
-            if is_current:
-                await changes.wait()
-            is_current = await trio.to_thread.run_sync(self._adapt)
-            await trio.sleep(_SURVEY_INTERVAL)
-
-    def _adapt(self) -> bool:
-        try:
-            found = _survey(self._role)
-            self._datapath.follow(found)
-        except OSError as error:
-            log.warning("Could not follow a change of the network, and will try again: %s", error)
-            return False
-        if (mtu := self._role.tunnel_mtu(found)) != self._role.tunnel_mtu(self._network):
-            log.warning("The tunnel's MTU is now %d; all nodes need the same.", mtu)
-        if self._network.has_local_address and not found.has_local_address:
-            log.warning(
-                "%s, this node's address, has left the host.", self._role.node.local_address
-            )
-        self._network = found
-        return True
 
     def _leave(self) -> dict[str, Any]:
         """`teardown` is about to stop us, and the hooks will not stay."""
@@ -154,7 +129,8 @@ class _Daemon:
             "ready": bool(interfaces),
             "datapath": self._datapath.name,
             "interfaces": interfaces,
-            "tunnel_mtu": role.tunnel_mtu(self._network),
+            "encapsulation": role.config.encapsulation,
+            "tunnel_mtu": role.tunnel_mtu(self._follower.network),
             **self._peering.report(),
             "relayed": [
                 {"address": str(address), "port": port}

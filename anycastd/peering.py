@@ -11,9 +11,11 @@ from typing import Any
 
 import trio
 
+from anycastd.core import tunnel
 from anycastd.core.coordinator import Coordinator
 from anycastd.core.flows import Stray
 from anycastd.core.peers import State
+from anycastd.core.services import Address
 from anycastd.datapath import network
 from anycastd.datapath.interface import Datapath, Role
 from anycastd.errors import Refusal
@@ -112,6 +114,11 @@ class Peering:
             sync_strangers=self._mesh.counters["strangers_refused"],
         )
 
+    def narrow_paths(self) -> dict[Address, int]:
+        """To the peers whose way takes less than the tunnel's MTU."""
+        paths, node = self._coordinator.paths, self._role.config.node
+        return {node(name).address: path.narrow for name, path in paths.items() if path.narrow}
+
     def report(self) -> dict[str, Any]:
         coordinator = self._coordinator
         return {
@@ -122,6 +129,9 @@ class Peering:
                     "slot": slot,
                     "address": str(peer.address),
                     "state": str(coordinator.states[peer.name]),
+                    "sync_works": coordinator.peers[peer.name].takes_questions,
+                    "tunnel_works": coordinator.peers[peer.name].answers_probes,
+                    "path_mtu": self._path_mtu(peer.name),
                     "problem": self._problem(peer.name),
                 }
                 for slot, peer in self._role.peers.items()
@@ -130,9 +140,33 @@ class Peering:
             "learned": coordinator.member.mirrored(),
         }
 
+    def _path_mtu(self, name: str) -> int | None:
+        path = self._coordinator.paths[name]
+        if not self._coordinator.peers[name].answers_probes:
+            return None
+        return path.narrow if path.drops_full_size else self._datapath.wire.mtu
+
+    def _tunnel_problem(self, name: str) -> str | None:
+        peer, path = self._coordinator.peers[name], self._coordinator.paths[name]
+        config = self._role.config
+        if peer.has_left:
+            return "it said goodbye"
+        if not peer.answers_probes:
+            is_gre = config.encapsulation == "gre"
+            way = "GRE" if is_gre else f"Geneve, UDP port {config.geneve_port}"
+            silence = f"probes through the tunnel ({way}) get no answer"
+            if not peer.takes_questions:
+                return silence
+            remedy = 'set encapsulation = "geneve"' if is_gre else "compare the cluster files"
+            return f"sync works, but {silence}: let that pass, or {remedy} on every node"
+        if path.drops_full_size:
+            found = f", so the tunnel keeps to {path.narrow}" if path.narrow else ""
+            return f"full-size probes ({self._datapath.wire.mtu} bytes) get no answer{found}"
+        return None
+
     def _problem(self, name: str) -> str | None:
         peer, state = self._coordinator.peers[name], self._coordinator.states[name]
-        problems = [peer.trouble] if peer.trouble else []
+        problems = [trouble] if (trouble := self._tunnel_problem(name)) else []
         if name in self._sync_problems and not peer.has_left:
             problems.append(
                 f"sync to port {self._role.config.sync_port}: {self._sync_problems[name]}"
@@ -167,6 +201,10 @@ class Peering:
         stream = trio.socket.from_stdlib_socket(_stream_socket(role))
         try:
             stream.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
+            # A way that silently drops full-size probes would stall this stream too.
+            if mtu := self._coordinator.paths[name].narrow or role.config.tunnel_mtu:
+                mss = tunnel.largest_mss(mtu, role.tunnel_family)
+                stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, mss)
             await stream.bind((str(role.node.local_address), 0))
             await stream.connect((str(role.config.node(name).address), role.config.sync_port))
         except BaseException:

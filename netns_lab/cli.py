@@ -22,6 +22,7 @@ from anycastd.datapath import NAMES
 from netns_lab import launcher, product, runner, scale, servers, traffic, workspace
 from netns_lab.host import LabError, tool
 from netns_lab.scenarios import SCENARIOS
+from netns_lab.stage import Dice
 from netns_lab.topology import VIP, Lab, Layout
 
 _name_option = click.option(
@@ -58,6 +59,9 @@ def _setup_options(command: Callable[..., None]) -> Callable[..., None]:
         help="The family of the nodes' addresses. Clients always use both.",
     )
     @click.option(
+        "--encapsulation", type=click.Choice(["gre", "geneve"]), default="gre", show_default=True
+    )
+    @click.option(
         "--listen",
         type=click.Choice(["vip", "wildcard"]),
         default="vip",
@@ -73,12 +77,19 @@ def _setup_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--nodes", type=click.IntRange(2, 200), default=3, show_default=True)
     @functools.wraps(command)
     def wrapper(
-        datapath: str, tunnel: str, listen: str, offloads: bool, nodes: int, **rest: Any
+        datapath: str,
+        tunnel: str,
+        encapsulation: str,
+        listen: str,
+        offloads: bool,
+        nodes: int,
+        **rest: Any,
     ) -> None:
         if datapath.count(",") >= nodes:
             raise click.BadParameter("there are more of them than nodes.", param_hint="--datapath")
         layout = Layout(nodes=nodes, offloads=offloads)
-        command(setup=runner.Setup(datapath, int(tunnel[-1]), listen == "wildcard", layout), **rest)
+        setup = runner.Setup(datapath, int(tunnel[-1]), listen == "wildcard", layout, encapsulation)
+        command(setup=setup, **rest)
 
     return wrapper
 
@@ -130,8 +141,20 @@ def list_scenarios() -> None:
     help="Run them in an emulated guest with this series of Debian's Linux, such as 6.1 or 6.12, "
     "and the module loaded.",
 )
+@click.option("--seed", type=int, default=0, show_default=True, help="Of chaos.")
+@click.option(
+    "--connections",
+    type=click.IntRange(100, 10_000_000),
+    help="That chaos makes.  [default: 10000, and 500 in a guest]",
+)
 @_setup_options
-def run(names: tuple[str, ...], guest: str | None, setup: runner.Setup) -> None:
+def run(
+    names: tuple[str, ...],
+    guest: str | None,
+    seed: int,
+    connections: int | None,
+    setup: runner.Setup,
+) -> None:
     """Run scenarios: in a control, where each must fail, then with anycastd.
 
     Exits with 0 only if every one held.
@@ -142,7 +165,9 @@ def run(names: tuple[str, ...], guest: str | None, setup: runner.Setup) -> None:
         from netns_lab.guest.machine import run_in_guest
 
         command = [sys.executable, "-P", "-m", "netns_lab", "run", *names, *_as_options(setup)]
+        command += [f"--seed={seed}", *([f"--connections={connections}"] if connections else [])]
         sys.exit(run_in_guest(guest, command))
+    setup = dataclasses.replace(setup, dice=Dice(seed, connections or Dice.connections))
     console = Console(highlight=False, markup=False)
     failed = []
     for name in names:
@@ -154,8 +179,10 @@ def run(names: tuple[str, ...], guest: str | None, setup: runner.Setup) -> None:
             outcomes += runner.play(SCENARIOS[name], setup)
         console.print(_tabulate(outcomes, control))
         for outcome in outcomes:
+            where = f"{outcome.datapath or control}, {outcome.tally.what}"
+            if outcome.tally.note:
+                console.print(f"{where}: {outcome.tally.note}", soft_wrap=True)
             if outcome.complaint:
-                where = f"{outcome.datapath or control}, {outcome.tally.what}"
                 console.print(f"{where}: {outcome.complaint}", style="red", soft_wrap=True)
         if any(outcome.complaint for outcome in outcomes):
             failed.append(name)
@@ -168,6 +195,7 @@ def _as_options(setup: runner.Setup) -> list[str]:
     return [
         f"--datapath={setup.datapath}",
         f"--tunnel=ipv{setup.tunnel_family}",
+        f"--encapsulation={setup.encapsulation}",
         f"--listen={'wildcard' if setup.wildcard else 'vip'}",
         "--offloads" if setup.layout.offloads else "--no-offloads",
         f"--nodes={setup.layout.nodes}",

@@ -19,13 +19,20 @@ _CLONE_NEWNET = 0x40000000
 _PACKAGES = {
     "busybox": "busybox-static",
     "depmod": "kmod",
+    "dig": "bind9-dnsutils",
+    "dnsmasq": "dnsmasq-base",
     "ip": "iproute2",
+    "ip6tables": "iptables",
     "modprobe": "kmod",
     "nft": "nftables",
     "nsenter": "util-linux",
     "qemu-system-x86_64": "qemu-system-x86",
     "setpriv": "util-linux",
+    "ssh": "openssh-client",
+    "ssh-keygen": "openssh-client",
+    "sshd": "openssh-server",
     "strip": "binutils",
+    "tc": "iproute2",
 }
 _T = TypeVar("_T")
 

@@ -5,6 +5,7 @@ import random
 import secrets
 import subprocess
 import threading
+import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -58,9 +59,12 @@ class Paced:
                 lambda: self._is_over or self.position >= position, patience
             )
 
-    def finish(self) -> str | None:
+    def finish(self, patience: float = PATIENCE) -> str | None:
         """Returns what went wrong."""
-        return self._failure if self.reach(self.size + 1) else "it hung"
+        if self.reach(self.size + 1, patience):
+            return self._failure
+        self._curl.kill()
+        return "it hung"
 
     def _move(self, chunk: bytes) -> bool:
         raise NotImplementedError
@@ -132,8 +136,9 @@ def bring(transfers: Sequence[Paced], position: int, patience: float = PATIENCE)
     return all(transfer.reach(position, patience) for transfer in transfers)
 
 
-def finish(what: str, transfers: Sequence[Paced]) -> Tally:
+def finish(what: str, transfers: Sequence[Paced], patience: float = PATIENCE) -> Tally:
     for transfer in transfers:
         transfer.allow(transfer.size)
-    failures = Counter(filter(None, [transfer.finish() for transfer in transfers]))
-    return Tally(what, len(transfers), failures)
+    deadline = time.monotonic() + patience
+    outcomes = [transfer.finish(max(deadline - time.monotonic(), 0)) for transfer in transfers]
+    return Tally(what, len(transfers), Counter(filter(None, outcomes)))

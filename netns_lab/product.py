@@ -16,6 +16,7 @@ from netns_lab.servers import GREETER_PORT, HTTP_PORT
 from netns_lab.topology import FAMILIES, VIP, Lab
 
 RESET_HOLD = 5  # seconds; the default
+PORTS = (HTTP_PORT, GREETER_PORT)
 
 
 def run_dir(node: Host) -> Path:
@@ -30,13 +31,16 @@ class Cluster:
         lab: Lab,
         *,
         tunnel_family: int = 4,
+        encapsulation: str = "gre",
         slots: int | None = None,
-        ports: Sequence[int | str] = (HTTP_PORT, GREETER_PORT),
+        ports: Sequence[int | str] = PORTS,
     ) -> None:
         self._lab = lab
         self._daemons: dict[Host, launcher.Process] = {}
         self.file = lab.directory / "cluster.toml"
-        self._tunnel_family = tunnel_family
+        self.tunnel_family = tunnel_family
+        self.encapsulation = encapsulation
+        self.public_addresses: dict[Host, str] = {}  # of nodes behind NAT
         self._ports = ports
         self.write_file(slots)
         if not (key := lab.directory / "cluster.key").exists():
@@ -45,12 +49,19 @@ class Cluster:
     def write_file(self, slots: int | None = None) -> None:
         lab, ports = self._lab, json.dumps(self._ports)
         slots = slots or max(16, 1 << (len(lab.nodes) - 1).bit_length())
-        tables = [f'[cluster]\nkey_file = "cluster.key"\nslots = {slots}\n']
+        tables = [
+            f'[cluster]\nkey_file = "cluster.key"\nslots = {slots}\n'
+            f'encapsulation = "{self.encapsulation}"\n'
+        ]
         for family in FAMILIES:
             tables.append(f'[[service]]\naddress = "{VIP[family]}"\nports = {ports}\n')
         for slot, node in enumerate(lab.nodes):
-            address = lab.address(node, self._tunnel_family)
-            tables.append(f'[[node]]\nname = "{node.name}"\nslot = {slot}\naddress = "{address}"\n')
+            address = lab.address(node, self.tunnel_family)
+            public = self.public_addresses.get(node)
+            tables.append(
+                f'[[node]]\nname = "{node.name}"\nslot = {slot}\naddress = "{public or address}"\n'
+                + (f'bind = "{address}"\n' if public else "")
+            )
         self.file.write_text("\n".join(tables))
 
     def start(self, datapath: str = "auto", nodes: Sequence[Host] | None = None) -> None:

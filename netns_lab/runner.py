@@ -2,13 +2,13 @@
 
 import signal
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from netns_lab import servers
-from netns_lab.product import Cluster
+from netns_lab.product import PORTS, Cluster
 from netns_lab.scenarios import Scenario
-from netns_lab.stage import Broken, Stage
+from netns_lab.stage import Broken, Dice, Stage
 from netns_lab.topology import Lab, Layout, Wire
 from netns_lab.traffic import Tally
 
@@ -19,6 +19,8 @@ class Setup:
     tunnel_family: int = 4
     wildcard: bool = False  # nginx listens on every address, not on the VIPs
     layout: Layout = field(default_factory=Layout)
+    encapsulation: str = "gre"
+    dice: Dice = field(default_factory=Dice)
 
 
 @dataclass(frozen=True)
@@ -32,36 +34,43 @@ class Outcome:
         """Why this is not what the scenario claims."""
         tally, wire = self.tally, self.wire
         if self.datapath is None:
-            if not tally.failures or not (wire.resets or tally.wants_resets):
+            if not tally.failures or not (wire.resets or tally.wants_resets or tally.may_stall):
                 return "the control did not break, so the scenario proves nothing"
         elif tally.failures:
             return "; ".join(f"{n} times: {why}" for why, n in tally.failures.most_common(3))
         elif tally.wants_resets:
             return None if wire.server_resets else "no node sent a reset"
-        elif wire.resets:
+        elif wire.resets and not tally.allows_resets:
             return f"resets: {wire.server_resets} from nodes, {wire.client_resets} from the client"
         elif not wire.tunnelled:
             return "nothing was tunnelled, so the path was not split"
         return None
 
 
-def equip(lab: Lab, setup: Setup, slots: int | None = None) -> Stage:
+def equip(lab: Lab, setup: Setup, slots: int | None = None, ports: Sequence[int] = PORTS) -> Stage:
     """Starts the servers, and the product unless this is the control."""
     servers.start_nginx(lab, wildcard=setup.wildcard)
-    cluster = Cluster(lab, tunnel_family=setup.tunnel_family, slots=slots)
+    cluster = Cluster(
+        lab,
+        tunnel_family=setup.tunnel_family,
+        encapsulation=setup.encapsulation,
+        slots=slots,
+        ports=ports,
+    )
     if setup.datapath is None:
-        return Stage(lab, cluster, None)
+        return Stage(lab, cluster, None, setup.dice)
     cluster.start(setup.datapath)
     chosen = [
         cluster.status(node)["datapath"] for node in lab.nodes[: setup.datapath.count(",") + 1]
     ]
-    return Stage(lab, cluster, ",".join(chosen))
+    return Stage(lab, cluster, ",".join(chosen), setup.dice)
 
 
 def play(scenario: Scenario, setup: Setup, *, control: bool = False) -> list[Outcome]:
     """Of the datapath, a control takes at most the hooks."""
     with Lab(setup.layout) as lab:
-        stage = equip(lab, replace(setup, datapath=None) if control else setup, scenario.slots)
+        own = replace(setup, datapath=None) if control else setup
+        stage = equip(lab, own, scenario.slots, scenario.ports)
         if control and scenario.control_has_hooks:
             stage.cluster.start(setup.datapath or "auto")
             for node in lab.nodes:

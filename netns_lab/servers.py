@@ -1,18 +1,19 @@
 """The unmodified servers on the nodes: stock nginx, and a greeter that speaks first."""
 
 import contextlib
+import functools
 import random
+import re
 import socket
 import socketserver
-import subprocess
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from netns_lab.host import Host, LabError, wait_until
+from netns_lab.host import Host, LabError, run, tool, wait_until
 from netns_lab.topology import VIP, Lab
 
-HTTP_PORT = 80
+HTTP_PORT, HTTPS_PORT = 80, 443
 GREETER_PORT = 25
 GREETING = b"220 anycast-lab\r\n"
 
@@ -35,6 +36,7 @@ http {{
     server {{
         listen {ipv4}:{port};
         listen [{ipv6}]:{port};
+        {more}
         root {root};
         sendfile on;
         add_header X-Node {node};
@@ -60,31 +62,71 @@ def publish(lab: Lab, size: int, name: str | None = None) -> tuple[str, bytes]:
     return f"/{name}", content
 
 
-def start_nginx(lab: Lab, *, wildcard: bool = False) -> None:
-    listen = {4: "0.0.0.0", 6: "::"} if wildcard else VIP
+def start_nginx(lab: Lab, hosts: Sequence[Host] = (), *, wildcard: bool = False) -> None:
+    """On the nodes, unless other hosts are named."""
+    _start_nginx(lab, hosts or lab.nodes, {4: "0.0.0.0", 6: "::"} if wildcard else VIP, HTTP_PORT)
+
+
+def start_https(lab: Lab) -> Path:
+    """A second nginx on each node, with HTTP/2. Returns the certificate."""
+    certificate, key = lab.directory / "https.crt", lab.directory / "https.key"
+    run(
+        *(tool("openssl"), "req", "-x509", "-newkey", "ed25519", "-nodes", "-days", "1"),
+        *("-subj", "/CN=lab", "-addext", f"subjectAltName=IP:{VIP[4]},IP:{VIP[6]}"),
+        *("-out", certificate, "-keyout", key),
+    )
+    more = f"ssl_certificate {certificate}; ssl_certificate_key {key}; ssl_protocols TLSv1.3;"
+    _start_nginx(lab, lab.nodes, VIP, HTTPS_PORT, "ssl http2", more)
+    return certificate
+
+
+def start_everywhere(
+    hosts: Sequence[Host],
+    port: int,
+    program: str,
+    arguments: Callable[[Host], Sequence[str | Path]],
+) -> None:
+    """Returns when it listens on that port of each host, in both families."""
     started = {}
-    for node in lab.nodes:
-        config = node.directory / "nginx.conf"
-        config.write_text(
+    for host in hosts:
+        with (host.directory / f"{program}-{port}.log").open("w") as log:
+            started[host] = host.spawn(program, *arguments(host), stdout=log, stderr=log)
+
+    def is_listening(host: Host) -> bool:
+        if started[host].poll() is not None:
+            log = (host.directory / f"{program}-{port}.log").read_text().strip()
+            raise LabError(f"{program} did not start on {host.name}: {log}")
+        with host.entered():
+            tables = [Path("/proc/thread-self/net", name).read_text() for name in ("tcp", "tcp6")]
+        return all(re.search(f":{port:04X} 0+:0000 0A", table) for table in tables)
+
+    for host in hosts:
+        wait_until(functools.partial(is_listening, host), f"{program} on {host.name}")
+
+
+def _start_nginx(
+    lab: Lab,
+    hosts: Sequence[Host],
+    addresses: Mapping[int, str],
+    port: int,
+    options: str = "",
+    more: str = "",
+) -> None:
+    def configure(host: Host) -> Sequence[str | Path]:
+        (prefix := host.directory / f"nginx-{port}").mkdir(exist_ok=True)
+        (prefix / "nginx.conf").write_text(
             _NGINX_CONFIG.format(
-                ipv4=listen[4], ipv6=listen[6], port=HTTP_PORT, root=web_root(lab), node=node.name
+                ipv4=addresses[4],
+                ipv6=addresses[6],
+                port=f"{port} {options}",
+                more=more,
+                root=web_root(lab),
+                node=host.name,
             )
         )
-        with (node.directory / "nginx.log").open("w") as log:
-            arguments = ("-e", "stderr", "-p", node.directory, "-c", config)
-            started[node] = node.spawn("nginx", *arguments, stdout=log, stderr=log)
-    for node, process in started.items():
-        _await_nginx(node, process)
+        return "-e", "stderr", "-p", prefix, "-c", prefix / "nginx.conf"
 
-
-def _await_nginx(node: Host, process: subprocess.Popen[bytes]) -> None:
-    def is_listening() -> bool:
-        if process.poll() is not None:
-            log = (node.directory / "nginx.log").read_text().strip()
-            raise LabError(f"nginx did not start on {node.name}: {log}")
-        return (node.directory / "nginx.pid").exists()  # written once its sockets listen
-
-    wait_until(is_listening, f"nginx on {node.name}")
+    start_everywhere(hosts, port, "nginx", configure)
 
 
 class _Greeting(socketserver.StreamRequestHandler):

@@ -4,10 +4,12 @@ import contextlib
 import signal
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from netns_lab.host import Host, LabError, wait_until
 from netns_lab.product import Cluster
+from netns_lab.scale import patience, scaled
 from netns_lab.topology import Lab
 
 _TABLES_PATIENCE = 30  # seconds
@@ -17,13 +19,26 @@ class Broken(Exception):
     """The product has not done what the scenario says."""
 
 
+@dataclass(frozen=True)
+class Dice:
+    """For a scenario that draws its story."""
+
+    seed: int = 0
+    connections: int = scaled(10_000, emulated=500)
+
+
 class Stage:
     """Without daemons, whatever concerns them does nothing, so a control plays the same story."""
 
-    def __init__(self, lab: Lab, cluster: Cluster, datapath: str | None) -> None:
+    def __init__(
+        self, lab: Lab, cluster: Cluster, datapath: str | None, dice: Dice | None = None
+    ) -> None:
         self.lab = lab
         self.cluster = cluster
         self.datapath = datapath  # None: no daemons
+        self.dice = dice or Dice()
+        # Seconds for what takes a fraction of one, unless it has stalled, as a control should.
+        self.patience = patience(60 if datapath else 2)
 
     @contextlib.contextmanager
     def killed(self, nodes: Sequence[Host]) -> Iterator[None]:
@@ -37,6 +52,15 @@ class Stage:
         if self.datapath:
             self.cluster.start(self.datapath, nodes)
             self.cluster.await_sync()
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        """All daemons stop, and start again after the block. They may then fail to sync."""
+        for node in self.lab.nodes if self.datapath else ():
+            self.cluster.stop(node)
+        yield
+        if self.datapath:
+            self.cluster.start(self.datapath, self.lab.nodes)
 
     def tear_down(self, node: Host) -> None:
         if self.datapath:

@@ -10,7 +10,10 @@
 """
 
 import contextlib
+import itertools
 import json
+import random
+import socket
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -21,14 +24,15 @@ from netns_lab.host import Host, LabError, tool, wait_until
 from netns_lab.workspace import Workspace
 
 FAMILIES = (4, 6)
+SOCKET_FAMILY = {4: socket.AF_INET, 6: socket.AF_INET6}
 VIP = {4: "198.51.100.25", 6: "2001:db8:a::25"}
 SYNC_PORT = 7473
 UPLINK = "eth0"  # on the client and the nodes; the router's links are named after them
 
 _MAX_NODES = 200
 _NODE_NAMES = ("paris", "tokyo", "lagos")
-_PREFIX_LENGTH = {4: 24, 6: 64}
-_TO_VIP = (f"ip daddr {VIP[4]}", f"ip6 daddr {VIP[6]}")
+PREFIX_LENGTH = {4: 24, 6: 64}
+TO_VIP = (f"ip daddr {VIP[4]}", f"ip6 daddr {VIP[6]}")
 
 _ROUTER_RULES = """
 table inet lab {
@@ -45,6 +49,7 @@ table inet lab {
         iifname "client" tcp flags & rst == rst counter name client_resets
         iifname != "client" tcp flags & rst == rst counter name server_resets
         meta l4proto gre @th,16,16 != 0x88b5 counter name tunnelled
+        udp dport 6081 @th,80,16 != 0x88b5 counter name tunnelled
     }
     chain steer { type filter hook prerouting priority mangle; }
     chain lose { type filter hook forward priority filter; }
@@ -101,6 +106,8 @@ class Lab:
             for i in range(self.layout.nodes)
         ]
         self._hosts = {host.name: host for host in (self.client, self.router, *self.nodes)}
+        self._routed_to = self.nodes[:1]
+        self._tables = itertools.count()
 
     @classmethod
     def find(cls, name: str) -> Self:
@@ -140,24 +147,57 @@ class Lab:
             raise LabError(f"The lab has no host {name!r}: name one of {', '.join(self._hosts)}.")
         return self._hosts[name]
 
+    def add_host(self, name: str) -> Host:
+        """A further one, without links."""
+        self._hosts[name] = host = self._workspace.host(name)
+        self._create(host)
+        return host
+
     def address(self, host: Host, family: int) -> str:
         """The unicast address of the client or a node."""
         return f"{self._network(host, family)}2"
 
     def pin(self, node: Host) -> None:
         """Routes all packets for the VIPs to one node. Called again, it moves the route."""
-        self._steer(f"meta mark set {self._number(node)}")
+        self._steer([node], f"meta mark set {self._number(node)}")
 
     def spray(self, nodes: list[Host] | None = None) -> None:
         """Routes each packet for the VIPs to one of these nodes, or of all, at random."""
-        self._steer(self._at_random(nodes or self.nodes))
+        self._steer(nodes or self.nodes, self._at_random(nodes or self.nodes))
 
     def pin_syns(self, owner: Host) -> None:
         """Routes SYNs to one node, and sprays all other packets over the rest."""
         others = [node for node in self.nodes if node is not owner]
         self._steer(
-            self._at_random(others), f"tcp flags & syn == syn meta mark set {self._number(owner)}"
+            others,
+            self._at_random(others),
+            f"tcp flags & syn == syn meta mark set {self._number(owner)}",
         )
+
+    def mark_for_vips(self) -> int:
+        """With which a packet that the router itself sends goes as the client's would."""
+        return self._number(random.choice(self._routed_to))
+
+    def deliver(self, node: Host, family: int, way: str) -> None:
+        """Sets how the router brings the VIP to this node, as `ip route` would have it."""
+        self.router.ip(f"route replace {VIP[family]} table {self._table(node)} {way}")
+
+    def send_errors_to(self, node: Host) -> None:
+        """The router's own ICMP errors for the VIPs, whatever way the client's packets take."""
+        for family in FAMILIES:
+            rule = f"rule add iif lo to {VIP[family]} table {self._table(node)}"
+            self.router.run("ip", f"-{family}", *rule.split())
+
+    @contextlib.contextmanager
+    def rules(self, hook: str, *rules: str) -> Iterator[None]:
+        """Further nftables rules on the router, which come after the lab's own."""
+        table = f"table inet t{next(self._tables)}"
+        chain = "\n".join([f"type filter hook {hook} priority 10;", *rules])
+        self.router.nft(f"{table} {{\nchain c {{\n{chain}\n}}\n}}")
+        try:
+            yield
+        finally:
+            self.router.nft(f"delete {table}")
 
     def cut(self, host: Host) -> None:
         """Silently drops all that crosses a host's link."""
@@ -209,6 +249,10 @@ class Lab:
             raise LabError(f"{node.name} is not one of the lab's nodes.")
         return self.nodes.index(node) + 1
 
+    def _table(self, node: Host) -> int:
+        """Past those that the kernel reserves."""
+        return 1000 + self._number(node)
+
     def _network(self, host: Host, family: int) -> str:
         if host is self.client:
             return "192.0.2." if family == 4 else "2001:db8:c::"
@@ -219,27 +263,31 @@ class Lab:
         marks = ", ".join(f"{i}: {self._number(node)}" for i, node in enumerate(nodes))
         return f"meta mark set numgen random mod {len(nodes)} map {{ {marks} }}"
 
-    def _steer(self, *statements: str) -> None:
-        self._replace_chain("steer", [f"{vip} {each}" for each in statements for vip in _TO_VIP])
+    def _steer(self, nodes: list[Host], *statements: str) -> None:
+        self._routed_to = nodes
+        self._replace_chain("steer", [f"{vip} {each}" for each in statements for vip in TO_VIP])
 
     def _replace_chain(self, chain: str, rules: list[str]) -> None:
         additions = (f"add rule inet lab {chain} {rule}" for rule in rules)
         self.router.nft("\n".join([f"flush chain inet lab {chain}", *additions]))
 
+    def _create(self, host: Host) -> None:
+        self._workspace.add_host(host)
+        # A new namespace copies IPv4's settings from the machine's own.
+        forwards = int(host is self.router)
+        host.sysctl(
+            {
+                "net.ipv4.ip_forward": forwards,
+                "net.ipv6.conf.all.forwarding": forwards,
+                "net.ipv4.conf.all.rp_filter": 0,
+                "net.ipv4.conf.default.rp_filter": 0,
+                "net.ipv6.conf.default.accept_dad": 0,
+            }
+        )
+
     def _build(self) -> None:
         for host in self._hosts.values():
-            self._workspace.add_host(host)
-            # A new namespace copies IPv4's settings from the machine's own.
-            forwards = int(host is self.router)
-            host.sysctl(
-                {
-                    "net.ipv4.ip_forward": forwards,
-                    "net.ipv6.conf.all.forwarding": forwards,
-                    "net.ipv4.conf.all.rp_filter": 0,
-                    "net.ipv4.conf.default.rp_filter": 0,
-                    "net.ipv6.conf.default.accept_dad": 0,
-                }
-            )
+            self._create(host)
         # Room for many connections; a buffer too small to hide a whole download from the router.
         self.client.sysctl(
             {
@@ -255,7 +303,7 @@ class Lab:
         self.router.nft(_ROUTER_RULES)
         self.pin(self.nodes[0])
         for host in self._hosts.values():
-            _await_links(host)
+            await_links(host)
 
     def _connect(self, host: Host) -> None:
         mtu = f"mtu {self.layout.mtu}"
@@ -265,7 +313,7 @@ class Lab:
         ]
         far = ["link set lo up", f"link set {UPLINK} up"]
         for family in FAMILIES:
-            network, length = self._network(host, family), _PREFIX_LENGTH[family]
+            network, length = self._network(host, family), PREFIX_LENGTH[family]
             near.append(f"address add {network}1/{length} dev {host.name}")
             far.append(f"address add {network}2/{length} dev {UPLINK}")
             far.append(f"route add default via {network}1")
@@ -279,8 +327,7 @@ class Lab:
     def _offer_vips(self, node: Host) -> None:
         number = self._number(node)
         node.ip(*(f"address add {VIP[family]} dev lo" for family in FAMILIES))
-        # Past the tables that the kernel reserves.
-        table = f"table {1000 + number}"
+        table = f"table {self._table(node)}"
         for family in FAMILIES:
             self.router.run(
                 *("ip", f"-{family}", "-batch", "-"),
@@ -297,7 +344,7 @@ class Lab:
                 self._workspace.remove()
 
 
-def _await_links(host: Host) -> None:
+def await_links(host: Host) -> None:
     """Until a link has its link-local address, it cannot ask for an IPv6 neighbour."""
 
     def are_ready() -> bool:

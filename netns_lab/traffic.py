@@ -18,6 +18,7 @@ from netns_lab.topology import VIP, Lab
 MIB = 1 << 20
 TCP_REPAIR = 19  # the socket option
 PATIENCE = 90  # seconds for one transfer
+CURL_OPTIONS = ("--disable", "--silent", "--show-error", "--fail", "--globoff", "--noproxy", "*")
 
 _PARALLEL_CONNECTIONS = 100
 _SHORT_BYTES = 2000
@@ -29,14 +30,22 @@ class Tally:
     transfers: int
     failures: Counter[str]  # by reason
     wants_resets: bool = False  # of dead connections, which count as intact if reset in time
+    may_stall: bool = False  # in the control, where nothing then draws a reset
+    allows_resets: bool = False  # on the wire, of handshakes and connections that nobody uses
+    note: str = ""
+
+    @classmethod
+    def of_all(cls, what: str, tallies: Sequence["Tally"]) -> "Tally":
+        failures = sum((each.failures for each in tallies), Counter[str]())
+        return cls(what, sum(each.transfers for each in tallies), failures)
 
     @property
     def intact(self) -> int:
         return self.transfers - self.failures.total()
 
 
-def url(family: int, path: str) -> str:
-    return f"http://{VIP[4]}{path}" if family == 4 else f"http://[{VIP[6]}]{path}"
+def url(family: int, path: str, scheme: str = "http") -> str:
+    return f"{scheme}://{VIP[4]}{path}" if family == 4 else f"{scheme}://[{VIP[6]}]{path}"
 
 
 def forget(connection: socket.socket) -> None:
@@ -47,8 +56,8 @@ def forget(connection: socket.socket) -> None:
 
 def curl(lab: Lab, patience: int, *arguments: str) -> subprocess.Popen[bytes]:
     return lab.client.spawn(
-        *("curl", "--disable", "--silent", "--show-error", "--fail", "--globoff"),
-        *("--noproxy", "*", "--max-time", str(patience), *arguments),
+        "curl",
+        *(*CURL_OPTIONS, "--max-time", str(patience), *arguments),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -137,7 +146,7 @@ def short_connections(lab: Lab, family: int, count: int) -> Tally:
             connection.request("GET", path)
             return connection.getresponse().read() == content
 
-    return _repeat(lab, f"IPv{family} requests", count, fetch)
+    return repeat(lab, f"IPv{family} requests", count, fetch)
 
 
 def conversations(lab: Lab, family: int, count: int) -> Tally:
@@ -153,13 +162,13 @@ def conversations(lab: Lab, family: int, count: int) -> Tally:
             connection.sendall(line)
             return (greeting, answers.readline(len(line))) == (servers.GREETING, line)
 
-    return _repeat(lab, f"IPv{family} dialogues", count, converse)
+    return repeat(lab, f"IPv{family} dialogues", count, converse)
 
 
 def _complete(
     lab: Lab, what: str, running: Sequence[Transfer], midway: Callable[[], object] | None
 ) -> Tally:
-    with _client_threads(lab) as pool:
+    with client_threads(lab) as pool:
         list(pool.map(lambda transfer: transfer.begin(), running))
         if midway:
             midway()
@@ -167,19 +176,19 @@ def _complete(
         return Tally(what, len(running), Counter(filter(None, failures)))
 
 
-def _repeat(lab: Lab, what: str, count: int, exchange: Callable[[], bool]) -> Tally:
+def repeat(lab: Lab, what: str, count: int, exchange: Callable[[], bool]) -> Tally:
     def attempt(_: int) -> str | None:
         try:
             return None if exchange() else "wrong bytes"
         except (OSError, http.client.HTTPException) as error:
             return str(error)
 
-    with _client_threads(lab) as pool:
+    with client_threads(lab) as pool:
         return Tally(what, count, Counter(filter(None, pool.map(attempt, range(count)))))
 
 
 @contextlib.contextmanager
-def _client_threads(lab: Lab) -> Iterator[ThreadPoolExecutor]:
+def client_threads(lab: Lab) -> Iterator[ThreadPoolExecutor]:
     pool = ThreadPoolExecutor(_PARALLEL_CONNECTIONS, initializer=lab.client.enter)
     try:
         yield pool

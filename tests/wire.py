@@ -7,8 +7,9 @@ import struct
 import time
 
 from scapy.layers.inet import IP, TCP
-from scapy.layers.inet6 import IPv6
+from scapy.layers.inet6 import ICMPv6Unknown, IPv6
 from scapy.layers.l2 import GRE, Ether
+from scapy.utils import checksum
 from sockets import AF, PATIENCE, PORT, abort, accept
 
 from netns_lab.topology import UPLINK, VIP
@@ -21,6 +22,16 @@ SOL_PACKET, PACKET_STATISTICS, PACKET_VNET_HDR = 263, 6, 15
 
 def ip(source, destination, **fields):
     return (IPv6 if ":" in source else IP)(src=source, dst=destination, **fields)
+
+
+def icmp_error(destination, quote, kind=None, mtu=1300):
+    """From a router on the way. Without a type, it says "too big"."""
+    body = struct.pack("!I", mtu) + bytes(quote)
+    if ":" in destination:
+        return ip("2001:db8:c::77", destination) / ICMPv6Unknown(type=kind or 2, msgbody=body)
+    message = bytes([kind or 3, 4, 0, 0]) + body
+    message = message[:2] + checksum(message).to_bytes(2) + message[4:]
+    return ip("192.0.2.77", destination, proto=1) / message
 
 
 def mac(host, interface=UPLINK):

@@ -32,12 +32,19 @@ class Config:
     reset_hold: float = 5
     tunnel_mtu: int | None = None
     encapsulation: str = "gre"
+    second_encapsulation: str | None = None
+    geneve_port: int = 6081
     sync_port: int = 7473
     warnings: tuple[str, ...] = ()
 
     @property
     def plan(self) -> RangePlan:
         return RangePlan(self.slots)
+
+    @property
+    def encapsulations(self) -> set[str]:
+        """That are accepted."""
+        return {self.encapsulation, self.second_encapsulation or self.encapsulation}
 
     def node(self, name: str) -> Node:
         for node in self.nodes:

@@ -12,12 +12,14 @@ from typing import Any
 from anycastd import keyfile
 from anycastd.config import values
 from anycastd.config.model import Config, Node
-from anycastd.core import gre
+from anycastd.core.ranges import SLOT_COUNTS, RangePlan
 from anycastd.core.services import Service
 from anycastd.errors import Refusal
 
 MAX_FILE_LENGTH = 1 << 20
 MAX_SERVICES = 1024
+
+_THIN_ENTROPY = 23  # bits
 
 _KEYS: Mapping[str, Mapping[str, Callable[[object], object]]] = {
     "cluster": {
@@ -27,6 +29,8 @@ _KEYS: Mapping[str, Mapping[str, Callable[[object], object]]] = {
         "reset_hold": values.seconds,
         "tunnel_mtu": values.mtu,
         "encapsulation": values.encapsulation,
+        "second_encapsulation": values.encapsulation,
+        "geneve_port": values.port,
         "sync_port": values.port,
     },
     "service": {
@@ -76,6 +80,7 @@ def load(path: Path) -> Config:
     nodes = reader.tables("node", document.get("node"))
     reader.check_services(services)
     reader.check_nodes(cluster, services, nodes)
+    reader.check_entropy(cluster, nodes)
     if cluster.good.get("reset_hold", 1) < 1:
         reader.warnings.append(
             "With a reset_hold under 1, a few lost probes are enough to reset live connections."
@@ -216,13 +221,22 @@ class _Reader:
                     self.wrong(node, key, f"the first node has IPv{family}, so all nodes need it")
                 if any(address in prefix for prefix in prefixes):
                     self.wrong(node, key, f"{address} is a service's; give the node's unicast one")
-        if family and "tunnel_mtu" in cluster.good and any(p.version == 6 for p in prefixes):
-            least = 1280 + gre.overhead(family)
-            if cluster.good["tunnel_mtu"] < least:
-                self.warnings.append(
-                    f"A tunnel_mtu below {least} is too small for IPv6 clients that insist on "
-                    "packets of 1280 bytes: their uploads would stall on a split path."
-                )
+
+    def check_entropy(self, cluster: _Table, nodes: list[_Table]) -> None:
+        plan = RangePlan(cluster.good.get("slots", Config.slots))
+        if plan.entropy_bits > _THIN_ENTROPY:
+            return
+        needed = max((node.good.get("slot", 0) for node in nodes), default=0) + 1
+        enough = max(Config.slots, min(count for count in SLOT_COUNTS if count >= needed))
+        self.warnings.append(
+            f"With {plan.slots} slots an ISN keeps only {plan.entropy_bits} unpredictable bits, "
+            f"and one blind guess in {plan.guesses_for_a_cookie:,} forges a SYN cookie. "
+            + (
+                f"These nodes would fit in {enough} slots."
+                if enough < plan.slots
+                else "Let no service trust a client for its address alone."
+            )
+        )
 
     def secret(self, key: str, path: Path) -> bytes | None:
         try:

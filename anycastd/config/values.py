@@ -3,9 +3,11 @@
 import contextlib
 import ipaddress
 import re
+from collections.abc import Collection
 
 from anycastd.core.ranges import SLOT_COUNTS
 from anycastd.core.services import Address, Prefix
+from anycastd.core.tunnel import HEADER_LENGTHS
 
 _MAX_NAME_LENGTH = 63
 
@@ -66,16 +68,17 @@ def seconds(value: object) -> float:
 
 
 def encapsulation(value: object) -> str:
-    return _only("gre", value)
+    return _one_of(HEADER_LENGTHS, value)
 
 
 def strategy(value: object) -> str:
-    return _only("sequence", value)
+    return _one_of(["sequence"], value)
 
 
-def _only(choice: str, value: object) -> str:
-    if text(value).lower() != choice:
-        raise ValueError(f'this version has no {show(value)}: write "{choice}"')
+def _one_of(choices: Collection[str], value: object) -> str:
+    if (choice := text(value).lower()) not in choices:
+        written = " or ".join(f'"{each}"' for each in choices)
+        raise ValueError(f"this version has no {show(value)}: write {written}")
     return choice
 
 

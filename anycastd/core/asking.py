@@ -84,7 +84,8 @@ class _Round:
 
 
 def _key(stray: Stray) -> tuple[bytes, bool]:
-    return stray.flow, bool(stray.segment.flags & RST)
+    """What draws no reset must not stand for a segment that does."""
+    return stray.flow, bool(stray.segment.flags & RST) or stray.segment.is_error
 
 
 class Inquiry:

@@ -15,6 +15,7 @@ from anycastd.core.asking import Ask, Denied, Inquiry, Offer, Probe, Step
 from anycastd.core.directory import Directory
 from anycastd.core.flows import Stray
 from anycastd.core.kernel import Tables, Wire
+from anycastd.core.path_mtu import PathMtu
 from anycastd.core.peers import Peer, State
 from anycastd.core.reset import reset_for
 from peer_sync import events
@@ -49,6 +50,7 @@ class Coordinator:
         self.announcer = Announcer(member.journal, tables, self.counters)
         self.directory = Directory(member, tables, self.counters)
         self.peers = {name: Peer(reset_hold) for name in member.mirrors}
+        self.paths = {name: PathMtu() for name in member.mirrors}
         self.states = dict.fromkeys(self.peers, State.LOST)
         self._tables = tables
         self._wire = wire
@@ -60,7 +62,6 @@ class Coordinator:
         self._abandoning: set[str] = set()
         self._unroutable: set[str] = set()  # peers to which the last probe could not be sent
         self._silent: list[str] = []  # peers that are down, and have said no goodbye
-        self._ticks = 0
         self._next_tick = self._next_review = self._next_sweep = float("-inf")
         self._now = float("-inf")
         self._flushed = member.journal.number
@@ -127,17 +128,13 @@ class Coordinator:
         self._review_states()
 
     def _tick(self, now: float) -> None:
+        self.directory.end_releases(now)
         self._read_answers()
-        full_size_too = self._ticks % peers.FULL_SIZE_EVERY == 0
-        self._ticks += 1
         for name, peer in self.peers.items():
-            dropped_full_size = peer.drops_full_size
-            peer.probed(full_size_too=full_size_too)
-            if peer.drops_full_size and not dropped_full_size:
-                log.warning("The way to %s drops packets of tunnel_mtu bytes: set it lower.", name)
+            peer.probed()
             self._probe(name)
-            if full_size_too:
-                self._wire.probe(self._slots[name], full_size=True)
+            for size in self.paths[name].tick(self._wire.mtu) if peer.answers_probes else ():
+                self._wire.probe(self._slots[name], size)
         self._review_states()
         for name, mirror in self.member.mirrors.items():
             # Where only the tunnel fails, a peer that is down has gone on announcing.
@@ -151,7 +148,7 @@ class Coordinator:
             self._chores.append(self._sweep(now))
 
     def _probe(self, name: str) -> None:
-        if not self._wire.probe(self._slots[name], full_size=False):
+        if not self._wire.probe(self._slots[name]):
             self._unroutable.add(name)
         elif name in self._unroutable:  # its silence was this host's doing
             self._unroutable.remove(name)
@@ -177,13 +174,13 @@ class Coordinator:
         self._next_sweep = self._now + min(rest, _MOST_SWEEP_INTERVAL)
 
     def _read_answers(self) -> None:
-        for slot, (small, full) in self._tables.probe_answers().items():
-            peer, (small_before, full_before) = self.peers[self._names[slot]], self._answers[slot]
-            self._answers[slot] = small, full
-            if small != small_before or full != full_before:
-                peer.answered()
-            if full != full_before:
-                peer.answered_full_size()
+        for slot, (small, padded) in self._tables.probe_answers().items():
+            name, before = self._names[slot], self._answers[slot]
+            self._answers[slot] = small, padded
+            if (small, padded) != before:
+                self.peers[name].answered()
+            if padded != before[1]:
+                self.paths[name].answered(padded & 0xFFFF)
 
     def _review_states(self) -> None:
         silent, self._silent = self._silent, []
@@ -197,7 +194,8 @@ class Coordinator:
                 continue
             has_changed, self.states[name] = True, state
             is_worse = before is State.SYNCED or state is State.DOWN
-            why = f": {peer.trouble}" if peer.trouble else ""
+            why = "" if peer.answers_probes else ": probes through the tunnel get no answer"
+            why = ": it said goodbye" if peer.has_left else why
             log.log(
                 logging.WARNING if is_worse else logging.INFO, "Peer %s is %s%s.", name, state, why
             )
@@ -230,10 +228,16 @@ class Coordinator:
 
     def _reset(self, strays: Sequence[Stray]) -> None:
         fits = self._tables.judge([stray.question for stray in strays])
+        released = []
         for stray, fit in zip(strays, fits, strict=True):
             if fit:
                 self.counters["resets_withheld"] += 1
+            elif stray.is_translated:
+                # Only conntrack has forgotten it, perhaps, and would pick it up again.
+                released.append(stray.flow)
             elif packet := reset_for(stray.segment):
                 self._wire.send_reset(packet)
             else:
                 self.counters["dropped_unowned"] += 1
+        if released:
+            self.directory.release(self._now, released)

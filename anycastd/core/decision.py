@@ -66,9 +66,6 @@ def decide(
         return Decision(Line.NOT_OUR_CONCERN, Action.DELIVER)
     if local is not None and (ack is None or ack in local):
         return Decision(Line.FITS_HERE, Action.DELIVER)
-    if segment.fragment:
-        # Only a first fragment has an ACK number, so the others could not follow it.
-        return Decision(Line.NOT_OUR_CONCERN, Action.DELIVER)
     if tunnelled:
         return Decision(Line.CAME_THROUGH_TUNNEL, Action.DROP if offered else Action.ASK)
     if announced_by is not None and announced_by in view.reachable:
@@ -76,3 +73,19 @@ def decide(
     if ack is not None and (home := view.plan.slot_of(ack)) in view.reachable:
         return Decision(Line.IN_PEERS_RANGE, Action.FORWARD, home)
     return Decision(Line.ANYTHING_ELSE, Action.ASK)
+
+
+def follow(
+    first: Decision | None, view: View, *, tunnelled: bool = False
+) -> tuple[Action, int | None]:
+    """Decides for a later fragment, which has no TCP header. Returns the action and the slot.
+
+    `first` is the decision for the last first fragment that came straight from the same client to
+    the same address, if that was lately. It need not be of the same packet: on a sprayed path, that
+    one has mostly gone to another node.
+    """
+    if tunnelled or first is None or first.action is Action.DELIVER:
+        return Action.DELIVER, None
+    if first.slot is not None and first.slot in view.reachable:
+        return Action.FORWARD, first.slot
+    return Action.ASK, None  # which needs it only if conntrack is waiting for the whole packet

@@ -1,6 +1,6 @@
 """What peers have announced. The mirrors hold all of it, and the kernel's table the latest word."""
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 
 from anycastd.core.flows import FLOW_LENGTH
@@ -9,12 +9,15 @@ from peer_sync.mirror import Mirror
 from peer_sync.shards import by_part
 from peer_sync.streams import Member
 
+RELEASE_LASTS = 30.0  # seconds. The budget for asks bounds how many there are.
+
 
 class Directory:
     def __init__(self, member: Member, tables: Tables, counters: Counter[str]) -> None:
         self._member = member
         self._tables = tables
         self._counters = counters
+        self._released: deque[tuple[float, Sequence[bytes]]] = deque()
 
     def recover(self) -> Iterator[None]:
         """Takes over what an earlier daemon learned, for the peers' snapshots to correct."""
@@ -45,6 +48,16 @@ class Directory:
                 claimed.update(theirs)
         for flows in _batches([key for key in keys if key not in claimed]):
             self._tables.forget(flows)
+
+    def release(self, now: float, flows: Sequence[bytes]) -> None:
+        """Has the hooks leave these to the local stack for a while."""
+        self.learned(self._member.name, flows)
+        self._released.append((now + RELEASE_LASTS, flows))
+        self._counters["released"] += len(flows)
+
+    def end_releases(self, now: float) -> None:
+        while self._released and self._released[0][0] <= now:
+            self.forgotten(self._released.popleft()[1])
 
     def abandon(self, peer: str) -> Iterator[None]:
         """Drops all that a peer has announced. A batch for each step."""

@@ -3,9 +3,12 @@
 import struct
 from typing import NamedTuple
 
-from anycastd.core.headers import tcp_checksum
+from anycastd.core.headers import checksum
 from anycastd.core.segment import (
     ACK,
+    TCP,
+    BadPacket,
+    Datagram,
     Malformed,
     Segment,
     echoed_timestamp,
@@ -24,6 +27,10 @@ _LONGEST_PACKET = 40 + 0xFFFF
 _NO_NUMBERS = bytes(_NUMBERS.size)
 
 
+class LaterFragment(BadPacket):
+    """It has nothing to ask about."""
+
+
 class Stray(NamedTuple):
     """A segment that fits nothing here, and for which no hint helps."""
 
@@ -31,6 +38,7 @@ class Stray(NamedTuple):
     segment: Segment
     flow: bytes
     question: bytes
+    is_translated: bool = False  # NAT answers for its port here
 
     @classmethod
     def of(cls, packet: bytes, segment: Segment, echo: int | None = None) -> "Stray":
@@ -49,13 +57,16 @@ def read_stray(packet: bytes, *, may_be_cut: bool = False) -> Stray:
     """Raises BadPacket. One whose payload a queue has cut can be reset, but not forwarded."""
     padded = packet.ljust(_LONGEST_PACKET, b"\0") if may_be_cut else packet
     if (segment := parse_segment(padded)) is None:
-        raise Malformed("it is not TCP")
+        raise LaterFragment if parse_datagram(padded).fragment else Malformed("it is not TCP")
     *_, start, end = parse_datagram(padded)
-    tcp = padded[start:end]
-    if end <= len(packet) and tcp_checksum(segment.source, segment.destination, tcp):
-        raise Malformed("its checksum is wrong")
     # A byte more than the queue holds makes a cut packet too big for the tunnel.
-    return Stray.of(padded[: min(end, len(packet) + 1)], segment, echoed_timestamp(tcp))
+    kept, tcp = padded[: min(end, len(packet) + 1)], padded[start:end]
+    if segment.is_error:
+        return Stray.of(kept, segment)
+    is_whole = end <= len(packet) and not segment.fragment
+    if is_whole and checksum(tcp, TCP, segment.source, segment.destination):
+        raise Malformed("its checksum is wrong")
+    return Stray.of(kept, segment, echoed_timestamp(tcp))
 
 
 def flow_of(segment: Segment) -> bytes:
@@ -66,6 +77,11 @@ def flow_of(segment: Segment) -> bytes:
         segment.destination_port,
         4 if len(segment.source) == 4 else 6,
     )
+
+
+def flow_without_ports(datagram: Datagram) -> bytes:
+    family = 4 if len(datagram.source) == 4 else 6
+    return _FLOW.pack(datagram.source, datagram.destination, 0, 0, family)
 
 
 def whether_it_exists(flow: bytes) -> bytes:

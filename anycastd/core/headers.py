@@ -2,8 +2,6 @@
 
 import struct
 
-from anycastd.core.segment import TCP
-
 _TTL = 64
 _DONT_FRAGMENT = 0x4000
 
@@ -16,15 +14,22 @@ def wrap(payload: bytes, protocol: int, source: bytes, destination: bytes) -> by
     if len(source) == 16:
         return _IPV6.pack(6 << 28, len(payload), protocol, _TTL, source, destination) + payload
     fields = (0x45, _IPV4.size + len(payload), _DONT_FRAGMENT, _TTL, protocol)
-    checksum = _checksum(_IPV4.pack(*fields, 0, source, destination))
-    return _IPV4.pack(*fields, checksum, source, destination) + payload
+    total = checksum(_IPV4.pack(*fields, 0, source, destination))
+    return _IPV4.pack(*fields, total, source, destination) + payload
 
 
-def tcp_checksum(source: bytes, destination: bytes, segment: bytes) -> int:
-    """0 for a segment that has the right one in it."""
-    return _checksum(source + destination + struct.pack("!II", TCP, len(segment)) + segment)
+def rewrap(head: bytes, payload: bytes) -> bytes:
+    """Gives another payload to a packet's IP headers."""
+    length = len(head) + len(payload)
+    if head[0] >> 4 == 6:
+        return head[:4] + (length - _IPV6.size).to_bytes(2) + head[6:] + payload
+    before, after = head[:2] + length.to_bytes(2) + head[4:10], head[12:]
+    return before + checksum(before + after).to_bytes(2) + after + payload
 
 
-def _checksum(data: bytes) -> int:
+def checksum(data: bytes, protocol: int = 0, source: bytes = b"", destination: bytes = b"") -> int:
+    """With a protocol, over its pseudo-header too. 0 for data that has the right one in it."""
+    if protocol:
+        data = source + destination + struct.pack("!II", protocol, len(data)) + data
     # A one's complement sum of 16-bit words is the whole number modulo 0xFFFF.
     return -(int.from_bytes(data) << 8 * (len(data) % 2)) % 0xFFFF

@@ -43,13 +43,20 @@ class Tables(Protocol):
         """Turns the hints to these peers off, and those to the others on."""
 
     def probe_answers(self) -> Mapping[int, tuple[int, int]]:
-        """By slot, two numbers that change with each answer: to small probes, and to full ones."""
+        """By slot, two numbers that change with each answer: to small probes, and to padded ones.
+
+        The low 16 bits of the second are the length of the last.
+        """
 
 
 class Wire(Protocol):
     """A packet that cannot be sent is counted and lost."""
 
-    def probe(self, slot: int, *, full_size: bool) -> bool:
+    @property
+    def mtu(self) -> int:
+        """Of the tunnel, by the file or the interfaces."""
+
+    def probe(self, slot: int, padded_to: int | None = None) -> bool:
         """Returns whether the host could send it."""
 
     def offer(self, slot: int, packet: bytes) -> None: ...

@@ -8,10 +8,8 @@ import enum
 import math
 
 PROBE_INTERVAL = 0.5  # seconds
-FULL_SIZE_EVERY = 4  # probes
 
 _LOST_AFTER = 2  # unanswered probes
-_FULL_SIZE_FAILS_AFTER = 3
 # The hooks answer for some seconds after a goodbye. If they still do later, they have stayed on.
 _GOODBYE_PROBES = 20
 
@@ -32,7 +30,6 @@ class Peer:
         self._unanswered = 0
         self._has_answered = False
         self._awaits_answer = False
-        self._full_size_unanswered = 0
         self._goodbye_left = 0
         self._has_left = False
 
@@ -49,25 +46,13 @@ class Peer:
         return self._has_left and self.state is State.DOWN
 
     @property
-    def drops_full_size(self) -> bool:
-        """Small probes pass, and those of the tunnel's full size do not."""
-        return self._full_size_unanswered > _FULL_SIZE_FAILS_AFTER
+    def answers_probes(self) -> bool:
+        return self.state in (State.SYNCED, State.DEGRADED)
 
-    @property
-    def trouble(self) -> str | None:
-        """With its tunnel, in words for a person."""
-        if self.has_left:
-            return "it said goodbye"
-        if self.state in (State.LOST, State.DOWN):
-            return "probes through the tunnel (GRE) get no answer"
-        return "probes of tunnel_mtu bytes get no answer" if self.drops_full_size else None
-
-    def probed(self, *, full_size_too: bool) -> None:
+    def probed(self) -> None:
         """The probe before now counts as unanswered, if it is. A late answer still mends that."""
         self._unanswered += self._awaits_answer
         self._awaits_answer = True
-        if full_size_too and self.state in (State.SYNCED, State.DEGRADED):
-            self._full_size_unanswered += 1
         if self._goodbye_left:
             self._goodbye_left -= 1
             self._unanswered = self._down_after
@@ -75,9 +60,6 @@ class Peer:
     def answered(self) -> None:
         self._unanswered, self._awaits_answer, self._has_answered = 0, False, True
         self._has_left &= self._goodbye_left > 0
-
-    def answered_full_size(self) -> None:
-        self._full_size_unanswered = 0
 
     def said_goodbye(self) -> None:
         self._goodbye_left, self._has_left = _GOODBYE_PROBES, True

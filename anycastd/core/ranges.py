@@ -38,6 +38,11 @@ class RangePlan:
         return self.range_bits - 3
 
     @property
+    def guesses_for_a_cookie(self) -> int:
+        """Eight numbers are right at any time: one for each of four MSS, in two epochs."""
+        return (1 << self.entropy_bits) // 8
+
+    @property
     def bytes_before_high_water(self) -> int:
         """What a connection can send below the high-water mark, wherever it starts."""
         return self.high_water(0) - len(self.start_window(0))

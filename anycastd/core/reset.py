@@ -1,19 +1,17 @@
 """The reset that answers a segment of no connection (RFC 9293, section 3.10.7.1)."""
 
 import struct
-from ipaddress import ip_address
 
 from anycastd.core import headers
 from anycastd.core.ranges import SPACE
-from anycastd.core.segment import ACK, FIN, RST, SYN, TCP, TCP_HEADER_LENGTH, Segment
+from anycastd.core.segment import ACK, FIN, RST, SYN, TCP, TCP_HEADER_LENGTH, Segment, is_martian
 
 _TCP = struct.Struct("!HHIIBB2xH2x")
-_BROADCAST = b"\xff" * 4
 
 
 def reset_for(segment: Segment) -> bytes | None:
     """A whole IP packet. None for a segment that is never answered."""
-    if segment.flags & RST or _is_martian(segment.source):
+    if segment.flags & RST or segment.is_error or is_martian(segment.source):
         return None
     if segment.ack is None:
         length = segment.payload_length + bool(segment.flags & SYN) + bool(segment.flags & FIN)
@@ -29,16 +27,5 @@ def reset_for(segment: Segment) -> bytes | None:
         TCP_HEADER_LENGTH << 2,
         flags,
     )
-    checksum = headers.tcp_checksum(ours, theirs, _TCP.pack(*fields, 0))
+    checksum = headers.checksum(_TCP.pack(*fields, 0), TCP, ours, theirs)
     return headers.wrap(_TCP.pack(*fields, checksum), TCP, ours, theirs)
-
-
-def _is_martian(source: bytes) -> bool:
-    """We take strays before routing would have dropped these."""
-    address = ip_address(source)
-    return (
-        address.is_unspecified
-        or address.is_loopback
-        or address.is_multicast
-        or source == _BROADCAST
-    )

@@ -1,9 +1,11 @@
 """Parsing of IP and TCP headers. kernel/bpf/packet.h states the same rules."""
 
 import struct
+from ipaddress import ip_address
 from typing import NamedTuple
 
 TCP = 6
+ICMP = {4: 1, 6: 58}
 FIN, SYN, RST, ACK = 0x01, 0x02, 0x04, 0x10
 
 IP_HEADER_LENGTH = {4: 20, 6: 40}
@@ -12,12 +14,17 @@ TCP_HEADER_LENGTH = 20
 _HOP_BY_HOP, _ROUTING, _FRAGMENT, _DESTINATION = 0, 43, 44, 60
 _MAX_EXTENSION_HEADERS = 4
 _END_OF_OPTIONS, _NO_OPERATION = 0, 1
-_TIMESTAMP = bytes([8, 10])  # its kind and length
+_TIMESTAMP = 8
+# Unreachable (which in IPv4 includes "too big"), too big, time exceeded and parameter problem.
+_ERROR_TYPES = {4: (3, 11, 12), 6: (1, 2, 3, 4)}
+_ERROR_HEADER_LENGTH = 8
+_FLAGS_AT = 13
 
 _IPV4 = struct.Struct("!BxH2xHxB2x4s4s")
 _IPV6 = struct.Struct("!B3xHBx16s16s")
 _EXTENSION = struct.Struct("!BBH4x")
 _TCP = struct.Struct("!HHIIBB6x")
+_QUOTE = struct.Struct("!HHI")
 
 
 class BadPacket(Exception):
@@ -44,6 +51,8 @@ class Datagram(NamedTuple):
 
 
 class Segment(NamedTuple):
+    """An ICMP error stands for the client's ACK of the segment that it quotes."""
+
     source: bytes
     destination: bytes
     source_port: int
@@ -53,9 +62,11 @@ class Segment(NamedTuple):
     flags: int
     payload_length: int
     fragment: bool
+    is_error: bool = False
 
 
-def parse_datagram(packet: bytes) -> Datagram:
+def parse_headers(packet: bytes) -> Datagram:
+    """The payload may be cut."""
     if not packet:
         raise Truncated("the packet is empty")
     version = packet[0] >> 4
@@ -63,15 +74,21 @@ def parse_datagram(packet: bytes) -> Datagram:
         raise Malformed(f"IP version {version}")
     if len(packet) < IP_HEADER_LENGTH[version]:
         raise Truncated("the IP header is cut")
-    datagram = _parse_ipv4(packet) if version == 4 else _parse_ipv6(packet)
+    return _parse_ipv4(packet) if version == 4 else _parse_ipv6(packet)
+
+
+def parse_datagram(packet: bytes) -> Datagram:
+    datagram = parse_headers(packet)
     if datagram.end > len(packet):
         raise Truncated(f"{len(packet)} bytes of {datagram.end}")
     return datagram
 
 
 def parse_segment(packet: bytes) -> Segment | None:
-    """Returns None for a sound packet that has no TCP header."""
+    """Returns None for a sound packet that neither has a TCP header nor quotes one."""
     source, destination, protocol, fragment, start, end = parse_datagram(packet)
+    if protocol == ICMP[packet[0] >> 4] and not fragment:
+        return _parse_error(packet[start:end], destination)
     if protocol != TCP:
         return None
     if end - start < TCP_HEADER_LENGTH:
@@ -97,14 +114,47 @@ def parse_segment(packet: bytes) -> Segment | None:
     )
 
 
+def options_of(tcp: bytes) -> dict[int, bytes]:
+    """By kind, of a segment that has parsed and is given without its IP headers."""
+    options, at, found = tcp[TCP_HEADER_LENGTH : (tcp[12] >> 4) * 4], 0, {}
+    while at + 2 <= len(options) and options[at] != _END_OF_OPTIONS:
+        length = 1 if options[at] == _NO_OPERATION else max(options[at + 1], 2)
+        found[options[at]] = options[at + 2 : at + length]
+        at += length
+    return found
+
+
 def echoed_timestamp(tcp: bytes) -> int | None:
-    """The TSecr of a segment that has parsed, given without its IP headers."""
-    options, at = tcp[TCP_HEADER_LENGTH : (tcp[12] >> 4) * 4], 0
-    while at + 10 <= len(options) and options[at] != _END_OF_OPTIONS:
-        if options[at : at + 2] == _TIMESTAMP:
-            return int.from_bytes(options[at + 6 : at + 10])
-        at += 1 if options[at] == _NO_OPERATION else max(options[at + 1], 2)
-    return None
+    value = options_of(tcp).get(_TIMESTAMP, b"")
+    return int.from_bytes(value[4:]) if len(value) == 8 else None
+
+
+def is_martian(source: bytes) -> bool:
+    """Nothing may be sent to these. We take strays before routing would have dropped them."""
+    address = ip_address(source)
+    return (
+        address.is_unspecified
+        or address.is_loopback
+        or address.is_multicast
+        or source == b"\xff" * 4
+    )
+
+
+def _parse_error(message: bytes, destination: bytes) -> Segment | None:
+    family, quote = 4 if len(destination) == 4 else 6, message[_ERROR_HEADER_LENGTH:]
+    if not quote or message[0] not in _ERROR_TYPES[family] or quote[0] >> 4 != family:
+        return None
+    try:
+        service, client, protocol, _, start, _ = parse_headers(quote)
+    except BadPacket:
+        return None
+    if protocol != TCP or service != destination or start + _QUOTE.size > len(quote):
+        return None
+    # A flood of forged SYNs draws a flood of errors about their answers, which no owner needs.
+    if start + _FLAGS_AT < len(quote) and quote[start + _FLAGS_AT] & (SYN | RST):
+        return None
+    service_port, client_port, seq = _QUOTE.unpack_from(quote, start)
+    return Segment(client, service, client_port, service_port, 0, seq, ACK, 0, False, True)
 
 
 def _parse_ipv4(packet: bytes) -> Datagram:

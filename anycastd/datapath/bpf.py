@@ -3,13 +3,23 @@
 import functools
 import logging
 import socket
+import threading
 from collections import Counter
 from pathlib import Path
 
 import trio
 
 from anycastd.core.services import Address
-from anycastd.datapath import conntrack, firewall, hooks, ipvs, removal, requirements, tcprst
+from anycastd.datapath import (
+    conntrack,
+    firewall,
+    hooks,
+    ipvs,
+    removal,
+    requirements,
+    reverse_path,
+    tcprst,
+)
 from anycastd.datapath.interface import Listener, Role
 from anycastd.datapath.ledger import Ledger
 from anycastd.datapath.libbpf import TCX_EGRESS, TCX_INGRESS
@@ -55,7 +65,8 @@ class BpfDatapath:
             # A kernel may have conntrack and yet not offer it to eBPF.
             self._has_conntrack = False
             self._programs = load(has_conntrack=False)
-        self._counters: Counter[str] = Counter()
+        self._changing = threading.Lock()  # the host, and so the ledger
+        self._counters = Counter(firewall_repairs=0)  # a thread must not add a key
         self.tables = self._programs.tables
         self.wire = Sender(role, self._counters)
         self._taker = StrayTaker(self.wire, self._counters)
@@ -100,7 +111,7 @@ class BpfDatapath:
 
     def follow(self, network: Network) -> None:
         self.wire.follow(network)
-        self._programs.follow(network)
+        self._programs.follow(network, filters_reverse_path=self._allow_for_rp_filter(network))
         # Not one that is down and has never been hooked: it may be bound for a container.
         wanted = {
             index
@@ -117,6 +128,7 @@ class BpfDatapath:
         self._taker.listener = listener
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.tables.serve_events, listener)
+            nursery.start_soon(firewall.watch, self._queued_families, self._restore_rules)
             await self._queue.serve()
 
     def hooked_interfaces(self) -> list[str]:
@@ -129,6 +141,24 @@ class BpfDatapath:
         total = Counter(self._programs.counters())
         total.update(self._counters, dropped_queue_full=self._queue.overflows())
         return total
+
+    def _allow_for_rp_filter(self, network: Network) -> bool:
+        if 4 not in self._queued_families or not reverse_path.is_filtered(network):
+            return False
+        if not reverse_path.hooks_can_ask():
+            with self._changing:
+                self._ledger.made_loopback_forward = True
+                self._ledger.write(self._programs.ledger)
+            reverse_path.let_hooks_ask()
+        return True
+
+    def _restore_rules(self) -> None:
+        with self._changing:
+            try:
+                firewall.add_rules(self._queued_families, self._ledger)
+            finally:
+                self._ledger.write(self._programs.ledger)
+        self._counters["firewall_repairs"] += 1
 
 
 class BpfQueueDatapath(BpfDatapath):

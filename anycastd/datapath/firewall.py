@@ -4,19 +4,29 @@ It stands in the raw table, so that conntrack and the host's own rules never see
 --queue-bypass: with the daemon away, a stray must be dropped, not handed to the stack and reset.
 """
 
+import logging
 import subprocess
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
+import trio
+from pyroute2 import NetlinkError
 from pyroute2.nftables.main import NFTables
 
+from anycastd.datapath.changes import Changes
 from anycastd.datapath.ledger import Ledger
 from anycastd.datapath.network import SOCKET_FAMILIES
 from anycastd.datapath.requirements import find_tool
 from anycastd.errors import Unsupported
 
+log = logging.getLogger(__name__)
+
 QUEUE_NUMBER = 7473
 MARK = 0xAC7C0000
 MARK_FORWARD = 0x100  # to the slot in the low byte; without it, the daemon asks
+MARK_TRANSLATED = 1  # of one to ask about
+
+# Seconds between two looks. Only nftables tells of its changes.
+_LEAST_REST, _LEGACY_INTERVAL = 0.25, 2.0
 
 _TABLE, _CHAIN = "raw", "PREROUTING"
 _RULE = (
@@ -41,7 +51,7 @@ def add_rules(versions: Collection[int], ledger: Ledger) -> None:
                 _note_missing_containers(version, ledger)
             if version not in ledger.queue_rules:
                 ledger.queue_rules.append(version)
-            if _iptables(version, "--check").returncode:
+            if not _has_rule(version):
                 _change(version, "--insert")
     except Unsupported:
         remove_rules(ledger, keep=before)
@@ -50,11 +60,35 @@ def add_rules(versions: Collection[int], ledger: Ledger) -> None:
 
 def remove_rules(ledger: Ledger, *, keep: Collection[int] = ()) -> None:
     for version in set(ledger.queue_rules) - set(keep):
-        if not _iptables(version, "--check").returncode:
+        while _has_rule(version):  # a saved copy may have been restored beside it
             _change(version, "--delete")
         if version in ledger.made_chains:
             _remove_empty_containers(version, ledger)
         ledger.queue_rules.remove(version)
+
+
+async def watch(versions: Collection[int], restore: Callable[[], None]) -> None:
+    """Calls `restore`, in a thread, whenever a reload of the firewall has taken a rule away."""
+    is_legacy = not all([await trio.to_thread.run_sync(_uses_nftables, each) for each in versions])
+    complaint = None
+    with Changes.of_nftables() as changes:
+        while True:
+            began = trio.current_time()
+            try:
+                if not await trio.to_thread.run_sync(lambda: all(map(_has_rule, versions))):
+                    await trio.to_thread.run_sync(restore)
+                    log.warning("The NFQUEUE rule was gone from the firewall, and is back now.")
+                complaint = None
+            except (Unsupported, OSError, NetlinkError) as error:
+                if complaint != (complaint := str(error)):
+                    log.error("The NFQUEUE rule is gone, so strays are lost. %s", complaint)
+            await trio.sleep(max(_LEAST_REST, min(5 * (trio.current_time() - began), 5)))
+            with trio.move_on_after(_LEGACY_INTERVAL if is_legacy or complaint else float("inf")):
+                await changes.wait()
+
+
+def _has_rule(version: int) -> bool:
+    return not _iptables(version, "--check").returncode
 
 
 def _tool(version: int) -> str:

@@ -6,7 +6,6 @@ through it. pyroute2's calls block, so under trio make these in a thread.
 
 import errno
 import secrets
-import socket
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,12 +20,7 @@ NAME = "tcprst0"
 _KINDS = {4: "gre", 6: "ip6gre"}
 _KEY_PRESENT = 0x2000
 _IFF_UP = 1
-_SCOPE_HOST = 254
 _NO_LINK_LOCAL_ADDRESS = 1
-# Even a loose rp_filter drops all that comes in on a device without an address. This one is local
-# anyway, and no routing daemon exports it.
-_ADDRESS = "127.74.73.1"
-_LOOSE = 2
 
 
 class GreDevice(NamedTuple):
@@ -51,15 +45,9 @@ def ensure(local: Address) -> GreDevice:
 
 
 def bring_up(device: GreDevice) -> None:
-    _set("ipv4", "rp_filter", _LOOSE)  # answers leave by another interface
     _set("ipv6", "addr_gen_mode", _NO_LINK_LOCAL_ADDRESS)
     _set("ipv6", "disable_ipv6", 0)
     with IPRoute() as netlink:
-        addresses = netlink.get_addr(family=socket.AF_INET, index=device.ifindex)
-        if not list(addresses):
-            netlink.addr(
-                "add", index=device.ifindex, address=_ADDRESS, prefixlen=32, scope=_SCOPE_HOST
-            )
         if (link := _find(netlink)) and not link["flags"] & _IFF_UP:
             netlink.link("set", index=device.ifindex, state="up")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from anycastd.config import Config, Node
-from anycastd.core import gre
+from anycastd.core import geneve, gre, tunnel
 from anycastd.core.decision import View
 from anycastd.core.flows import Stray
 from anycastd.core.kernel import Tables, Wire
@@ -23,14 +23,15 @@ class Role:
     node: Node
     run_dir: Path
 
-    @cached_property
-    def tunnel_keys(self) -> list[int]:
-        """That we accept. We send with the first."""
-        return [gre.derive_key(secret) for secret in self.config.secrets]
+    @property
+    def gre_keys(self) -> tuple[int, int]:
+        """That we accept, which may be the same. We send with the first."""
+        return gre.derive_key(self.config.secrets[0]), gre.derive_key(self.config.secrets[-1])
 
-    @cached_property
-    def tunnel_key(self) -> int:
-        return self.tunnel_keys[0]
+    @property
+    def geneve_keys(self) -> bytes:
+        """Likewise, one after the other."""
+        return b"".join(geneve.derive_key(self.config.secrets[i]) for i in (0, -1))
 
     @cached_property
     def peers(self) -> dict[int, Node]:
@@ -46,6 +47,20 @@ class Role:
 
     def tunnel_mtu(self, network: Network) -> int:
         return self.config.tunnel_mtu or network.mtu
+
+    def path_mtus(self, network: Network) -> dict[int, int]:
+        """By slot."""
+        mtu = self.tunnel_mtu(network)
+        return {
+            slot: min(mtu, network.narrow_paths.get(peer.address, mtu))
+            for slot, peer in self.peers.items()
+        }
+
+    def largest_mss(self, network: Network) -> tuple[int, int]:
+        """For IPv4 and for IPv6, so that a client's segments fit from whichever peer."""
+        mtu = min(self.path_mtus(network).values(), default=self.tunnel_mtu(network))
+        room = mtu - tunnel.overhead(self.config.encapsulations, self.tunnel_family)
+        return tunnel.largest_mss(room, 4), tunnel.largest_mss(room, 6)
 
 
 class Listener(Protocol):

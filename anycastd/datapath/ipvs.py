@@ -15,8 +15,10 @@ _LISTING = Path("/proc/thread-self/net/ip_vs")
 _VIRTUAL_SERVER = re.compile(r"^TCP +\[?([0-9A-Fa-f:]+)\]?:([0-9A-F]{4}) .*\n((?: +->.*\n)*)", re.M)
 
 
-def is_in_use() -> bool:
-    return _LISTING.exists() and bool(re.search(r"^(TCP|FWM) ", _LISTING.read_text(), re.M))
+def may_balance(services: ServiceTable) -> bool:
+    """In any way. A firewall mark may stand for any address and port."""
+    listing = _LISTING.read_text() if _LISTING.exists() else ""
+    return "\nFWM " in listing or first_overlap(listing, services, "") is not None
 
 
 def require_no_overlap(services: ServiceTable) -> None:
@@ -27,9 +29,11 @@ def require_no_overlap(services: ServiceTable) -> None:
         )
 
 
-def first_overlap(listing: str, services: ServiceTable) -> tuple[Address, int] | None:
+def first_overlap(
+    listing: str, services: ServiceTable, ways: str = "Route|Tunnel"
+) -> tuple[Address, int] | None:
     for address, port, servers in _VIRTUAL_SERVER.findall(listing):
         packed = bytes.fromhex(address.replace(":", ""))
-        if re.search("Route|Tunnel", servers) and services.covers(packed, int(port, 16)):
+        if re.search(ways, servers) and services.covers(packed, int(port, 16)):
             return ip_address(packed), int(port, 16)
     return None

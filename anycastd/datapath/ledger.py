@@ -32,6 +32,7 @@ class Ledger:
     identity: list[int] = field(default_factory=list)  # slots, slot and tunnel key
 
     made_conntrack_liberal: bool = False
+    made_loopback_forward: bool = False
     queue_rules: list[int] = field(default_factory=list)  # IP versions
     made_tables: list[int] = field(default_factory=list)  # likewise
     made_chains: list[int] = field(default_factory=list)
@@ -59,8 +60,8 @@ class Ledger:
         before, identity = self.identity, [role.config.slots, role.node.slot]
         self.run_dir = str(role.run_dir)
         self.process = list(Process.find(os.getpid()) or ())
-        self.identity = [*identity, role.tunnel_key]
-        return bool(before) and before not in ([*identity, key] for key in role.tunnel_keys)
+        self.identity = [*identity, role.gre_keys[0]]
+        return bool(before) and before not in ([*identity, key] for key in role.gre_keys)
 
     def living_daemon(self) -> Process | None:
         return daemon if self.process and (daemon := Process(*self.process)).is_alive else None

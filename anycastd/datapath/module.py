@@ -67,11 +67,14 @@ class ModuleDatapath:
     def follow(self, network: Network) -> None:
         self.wire.follow(network)
         tunnel = gre_device.ensure(self._role.node.local_address)
-        mtu = self._role.tunnel_mtu(network)
-        if (tunnel, mtu) != self._applied:
-            flags = self._flags | (Flag.JUDGE_LATE if ipvs.is_in_use() else Flag(0))
-            self._device.configure(describe(self._role, tunnel, mtu, flags, self._ledger.encode()))
-            self._applied = tunnel, mtu
+        mss = self._role.largest_mss(network)
+        if (tunnel, mss) != self._applied:
+            if self._applied and tunnel != self._applied[0]:
+                log.warning("%s was gone, and is back now.", gre_device.NAME)
+            is_late = ipvs.may_balance(self._role.view.services)
+            flags = self._flags | (Flag.JUDGE_LATE if is_late else Flag(0))
+            self._device.configure(describe(self._role, tunnel, mss, flags, self._ledger.encode()))
+            self._applied = tunnel, mss
         gre_device.bring_up(tunnel)
         self._interfaces = [
             each.name
@@ -108,9 +111,9 @@ class ModuleDatapath:
 
     def _take(self, records: Sequence[tcprst.Record], listener: Listener) -> None:
         high_water, closing = [], []
-        for kind, slot, _, ip_offset, _, data in records:
+        for kind, slot, is_translated, _, ip_offset, _, data in records:
             if kind == Kind.STRAY:
-                self._taker.take(data[ip_offset:], slot)
+                self._taker.take(data[ip_offset:], slot, is_translated)
             elif kind == Kind.HIGH_WATER:
                 high_water.append(data)
             elif kind == Kind.CLOSE:

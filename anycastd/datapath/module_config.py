@@ -2,7 +2,6 @@
 
 import socket
 
-from anycastd.core import gre
 from anycastd.core.services import bitmap
 from anycastd.datapath import firewall, tcprst
 from anycastd.datapath.gre_device import GreDevice
@@ -10,17 +9,20 @@ from anycastd.datapath.interface import Role
 
 
 def describe(
-    role: Role, tunnel: GreDevice, mtu: int, flags: tcprst.Flag, note: bytes
+    role: Role, tunnel: GreDevice, mss: tuple[int, int], flags: tcprst.Flag, note: bytes
 ) -> tcprst.Config:
     config = tcprst.Config(
         version=tcprst.VERSION,
         flags=flags,
         slots=role.config.slots,
         slot=role.node.slot,
-        mss_ipv4=gre.largest_mss(mtu, role.tunnel_family, 4),
-        mss_ipv6=gre.largest_mss(mtu, role.tunnel_family, 6),
+        mss_ipv4=mss[0],
+        mss_ipv6=mss[1],
         local=tuple(role.node.local_address.packed),
-        keys=(socket.htonl(role.tunnel_key), socket.htonl(role.tunnel_keys[-1])),
+        gre_keys=tuple(map(socket.htonl, role.gre_keys)),
+        geneve_keys=tuple(role.geneve_keys),
+        geneve_port=socket.htons(role.config.geneve_port),
+        encapsulations=sum(tcprst.ENCAPSULATIONS[name] for name in role.config.encapsulations),
         device_key=socket.htonl(tunnel.key),
         device_ifindex=tunnel.ifindex,
         tunnel_family=role.tunnel_family,

@@ -4,15 +4,13 @@ pyroute2's calls block and its async API needs asyncio, so under trio call `surv
 """
 
 import contextlib
-import errno
 import os
 import socket
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import ip_address
 from typing import Any
 
-import trio
 from pyroute2 import IPRoute, NetlinkError
 
 from anycastd.core.services import Address
@@ -25,8 +23,6 @@ _SO_NETNS_COOKIE = 71
 _IPV6_FREEBIND = 78
 # ARPHRD_*: Ethernet; then, with no link header, PPP, raw IP, IPIP, IP6IP6, SIT, GRE, IP6GRE, tun.
 _HOOKABLE_TYPES = {1, 512, 519, 768, 769, 776, 778, 823, 65534}
-# RTMGRP_*: links, and each family's addresses and routes.
-_CHANGE_GROUPS = 0x1 | 0x10 | 0x40 | 0x100 | 0x400
 
 
 @dataclass(frozen=True)
@@ -34,6 +30,7 @@ class Interface:
     name: str
     up: bool
     hookable: bool
+    has_ipv4: bool  # an address
 
 
 @dataclass(frozen=True)
@@ -42,6 +39,8 @@ class Network:
     has_local_address: bool
     routes: Mapping[Address, int]  # the interface towards each peer that has a route
     mtu: int  # the least on the way to any peer
+    # Not from the survey: the peers whose way has been found to take less, and how much.
+    narrow_paths: Mapping[Address, int] = field(default_factory=dict)
 
 
 @contextlib.contextmanager
@@ -62,9 +61,13 @@ def namespace_cookie() -> int:
 def survey(local: Address, peers: Iterable[Address]) -> Network:
     with IPRoute() as netlink:
         links = {link["index"]: link for link in netlink.get_links()}
+        addresses = {
+            version: list(netlink.get_addr(family=SOCKET_FAMILIES[version]))
+            for version in {4, local.version}
+        }
         holders = [
             entry["index"]
-            for entry in netlink.get_addr(family=SOCKET_FAMILIES[local.version])
+            for entry in addresses[local.version]
             if ip_address(entry.get("IFA_LOCAL") or entry.get("IFA_ADDRESS")) == local
         ]
         routes, mtus = {}, []
@@ -75,8 +78,9 @@ def survey(local: Address, peers: Iterable[Address]) -> Network:
                 mtus += [link.get("IFLA_MTU"), route.get(("RTA_METRICS", "RTAX_MTU"))]
     if not mtus:
         mtus = [min(links[index].get("IFLA_MTU"), 1500) for index in holders if index in links]
+    numbered = {entry["index"] for entry in addresses[4]}
     return Network(
-        interfaces={index: _describe(link) for index, link in links.items()},
+        interfaces={index: _describe(link, index in numbered) for index, link in links.items()},
         has_local_address=bool(holders),
         routes=routes,
         mtu=min(65535, min(filter(None, mtus), default=1500)),
@@ -105,35 +109,12 @@ def _route(netlink: IPRoute, destination: Address, source: Address | None) -> An
         return None
 
 
-def _describe(link: Any) -> Interface:
+def _describe(link: Any, has_ipv4: bool) -> Interface:
     # A port of a bridge or bond hands its packets to that device, where we meet those for the host.
     is_port = link.get(("IFLA_LINKINFO", "IFLA_INFO_SLAVE_KIND")) not in (None, "vrf")
     return Interface(
         name=link.get("IFLA_IFNAME"),
         up=bool(link["flags"] & _IFF_UP),
         hookable=link["ifi_type"] in _HOOKABLE_TYPES and not is_port,
+        has_ipv4=has_ipv4,
     )
-
-
-class Changes:
-    """Tells that interfaces, addresses or routes have changed since it was made or last asked."""
-
-    _MAX_DRAINED = 1024
-
-    def __init__(self) -> None:
-        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
-        self._socket.bind((0, _CHANGE_GROUPS))
-
-    def close(self) -> None:
-        self._socket.close()
-
-    async def wait(self) -> None:
-        await trio.lowlevel.wait_readable(self._socket)
-        for _ in range(self._MAX_DRAINED):
-            try:
-                self._socket.recv(1, socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                return
-            except OSError as error:
-                if error.errno != errno.ENOBUFS:  # lost news is still news
-                    raise

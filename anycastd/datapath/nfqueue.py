@@ -10,7 +10,7 @@ from typing import cast
 
 import trio
 
-from anycastd.datapath.firewall import MARK_FORWARD, QUEUE_NUMBER
+from anycastd.datapath.firewall import MARK_FORWARD, MARK_TRANSLATED, QUEUE_NUMBER
 from anycastd.errors import Refusal, Unsupported
 
 MAX_QUEUED = 8192  # packets; the kernel drops and counts the rest
@@ -39,9 +39,11 @@ class _Batch:
 
 
 class StrayQueue:
-    """Calls `handle` with each packet and the slot to forward it to, if any; then drops it."""
+    """Drops each packet, and calls `handle` with it, the slot to forward it to, if there is one,
+    and whether NAT answers for its port.
+    """
 
-    def __init__(self, handle: Callable[[bytes, int | None], None]) -> None:
+    def __init__(self, handle: Callable[[bytes, int | None, bool], None]) -> None:
         try:
             from netfilterqueue import NetfilterQueue, Packet
         except ImportError:
@@ -53,7 +55,10 @@ class StrayQueue:
         def take(packet: Packet) -> None:
             payload = packet.get_payload()
             packet.drop()
-            handle(payload, packet.mark & 0xFF if packet.mark & MARK_FORWARD else None)
+            if packet.mark & MARK_FORWARD:
+                handle(payload, packet.mark & 0xFF, False)
+            else:
+                handle(payload, None, bool(packet.mark & MARK_TRANSLATED))
 
         try:
             self._queue = NetfilterQueue()

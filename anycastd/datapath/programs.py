@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from ipaddress import ip_address
 from pathlib import Path
 
-from anycastd.core import gre
 from anycastd.core.services import Address, bitmap
 from anycastd.datapath import counters, libbpf, requirements
 from anycastd.datapath.interface import Role
@@ -35,12 +34,13 @@ _ADOPTED = (
     "syn_notes",
 )
 
-_SETTINGS = struct.Struct("=Q16sI4s4sIIII4x")
+_SETTINGS = struct.Struct("=Q32s16sI4s4sIIII2s???7x")
 _SERVICE_KEY = struct.Struct("=II16s")
-_SERVICE_END = struct.Struct("=16x16s2x2sI")  # of a flow
+_SERVICE_END = struct.Struct("=16x16sH2sI")  # of a flow, with enum relay for the client's port
+_UNSEEN = 0
 _INDEX = struct.Struct("=I")
-_PEER = struct.Struct("=16sII")
-_LIMITS = struct.Struct("=IHH")
+_PEER = struct.Struct("=16sIII")
+_HOST = struct.Struct("=HHI")
 
 
 class Programs:
@@ -80,7 +80,7 @@ class Programs:
             self._counters = file.map("counters")
             self._relayed = file.map("relayed")
             self._peers = file.map("peers")
-            self._limits = file.map(".data.limits")
+            self._host = file.map(".data.host")
 
             if not running:
                 file.map("secret").put(0, secrets.token_bytes(file.map("secret").value_size))
@@ -98,15 +98,14 @@ class Programs:
                 for name in _ADOPTED:
                     program.hold(file.map(name))
 
-    def follow(self, network: Network) -> None:
+    def follow(self, network: Network, *, filters_reverse_path: bool = False) -> None:
         role = self._role
-        for slot, peer in role.peers.items():
-            ifindex = network.routes.get(peer.address, 0)
-            self._peers.put(slot, _PEER.pack(peer.address.packed, True, ifindex))
+        for slot, mtu in role.path_mtus(network).items():
+            address = role.peers[slot].address
+            ifindex = network.routes.get(address, 0)
+            self._peers.put(slot, _PEER.pack(address.packed, True, ifindex, mtu))
         self.tables.tunnel_interfaces = set(network.routes.values())
-        mtu = role.tunnel_mtu(network)
-        mss = (gre.largest_mss(mtu, role.tunnel_family, inner) for inner in (4, 6))
-        self._limits.put(0, _LIMITS.pack(mtu, *mss))
+        self._host.put(0, _HOST.pack(*role.largest_mss(network), filters_reverse_path))
 
     def counters(self) -> dict[str, int]:
         return {name: self._counters.sum_over_cpus(i) for i, name in enumerate(counters.BPF)}
@@ -114,21 +113,26 @@ class Programs:
     def relayed(self) -> list[tuple[Address, int]]:
         return [
             (ip_address(address[: 4 if family == 4 else 16]), int.from_bytes(port))
-            for address, port, family in map(_SERVICE_END.unpack, self._relayed.keys())
+            for address, kind, port, family in map(_SERVICE_END.unpack, self._relayed.keys())
+            if kind == _UNSEEN
         ]
 
     def _settings(self, daemon_forwards: bool, has_conntrack: bool) -> bytes:
         role = self._role
         return _SETTINGS.pack(
             namespace_cookie(),
+            role.geneve_keys,
             role.node.local_address.packed,
             role.tunnel_family,
-            role.tunnel_key.to_bytes(4),
-            role.tunnel_keys[-1].to_bytes(4),
+            *(key.to_bytes(4) for key in role.gre_keys),
             role.node.slot,
             role.config.plan.range_bits,
             daemon_forwards,
             has_conntrack,
+            role.config.geneve_port.to_bytes(2),
+            role.config.encapsulation == "geneve",
+            "gre" in role.config.encapsulations,
+            "geneve" in role.config.encapsulations,
         )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from pyroute2 import DiagSocket
 
 from anycastd.core.services import has_port
-from anycastd.datapath import conntrack, firewall, gre_device, hooks, tcprst
+from anycastd.datapath import conntrack, firewall, gre_device, hooks, reverse_path, tcprst
 from anycastd.datapath.ledger import Ledger
 from anycastd.datapath.libbpf import TCX_EGRESS, TCX_INGRESS, Map
 
@@ -73,6 +73,8 @@ def undo(ledger: Ledger) -> None:
     hooks.detach(TCX_EGRESS, hooks.all_interfaces())
     if ledger.made_conntrack_liberal and not conntrack.is_strict():
         conntrack.make_strict()
+    if ledger.made_loopback_forward:
+        reverse_path.undo()
     firewall.remove_rules(ledger)
     hooks.detach(TCX_INGRESS, hooks.all_interfaces())
 

@@ -38,7 +38,8 @@ def require_kernel() -> None:
     if not can_home:
         raise Unsupported(
             f"Linux {platform.release()} lacks bpf_sk_assign_tcp_reqsk: "
-            "boot Linux 6.9 or newer (on Ubuntu 24.04, apt install linux-generic-hwe-24.04)."
+            "boot Linux 6.9 or newer (on Ubuntu 24.04, apt install linux-generic-hwe-24.04), "
+            "or use the module."
         )
 
 

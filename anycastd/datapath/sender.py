@@ -1,13 +1,21 @@
-"""The packets that the daemon itself sends: through the tunnel, and resets to clients."""
+"""What the daemon itself sends: packets through the tunnel, and resets and errors to clients."""
 
 import errno
+import secrets
 import socket
 import struct
+import time
 from collections import Counter
 
-from anycastd.core import gre
+from anycastd.core import oversize
+from anycastd.core.budget import Budget
+from anycastd.core.segment import parse_headers
+from anycastd.core.tunnel import MAX_INNER_LENGTH, End, Tunnel
 from anycastd.datapath.interface import Role
 from anycastd.datapath.network import SOCKET_FAMILIES, Network, allow_any_address
+
+ERRORS_PER_SECOND = 1000
+ERRORS_PER_SECOND_AND_PREFIX = 250
 
 _BUFFER_BYTES = 4 << 20
 _SO_SNDBUFFORCE = 32
@@ -24,41 +32,73 @@ _DROPPED_BY_ERROR = {
 
 class Sender:
     def __init__(self, role: Role, counters: Counter[str]) -> None:
+        config, local = role.config, End(role.node.local_address.packed, role.node.slot)
+        self.mtu = 0
         self._counters = counters
         self._role = role
-        self._local = role.node.local_address.packed
+        self._tunnel = Tunnel(config.encapsulation, config.secrets[0], local, config.geneve_port)
         self._peers = {
-            slot: (peer.address.packed, (str(peer.address), 0)) for slot, peer in role.peers.items()
+            slot: (End(peer.address.packed, slot), (str(peer.address), 0))
+            for slot, peer in role.peers.items()
         }
-        self._mtu = self._largest_inner = 0
-        self._tunnel = _raw_socket(role.tunnel_family)
-        self._tunnel.bind((str(role.node.local_address), 0))
+        self._rooms: dict[int, int] = {}  # by slot, for the packet inside
+        self._errors = Budget(ERRORS_PER_SECOND, ERRORS_PER_SECOND_AND_PREFIX, secrets.randbits(64))
+        self._to_peers = _raw_socket(role.tunnel_family)
+        self._to_peers.bind((str(role.node.local_address), 0))
         self._to_clients = {family: _raw_socket(family) for family in role.view.services.families}
 
     def follow(self, network: Network) -> None:
-        self._mtu = self._role.tunnel_mtu(network)
-        room = self._mtu - gre.overhead(self._role.tunnel_family)
-        self._largest_inner = min(room, gre.MAX_INNER_LENGTH)
+        self.mtu = self._role.tunnel_mtu(network)
+        self._rooms = {
+            slot: min(mtu - self._tunnel.overhead, MAX_INNER_LENGTH)
+            for slot, mtu in self._role.path_mtus(network).items()
+        }
 
     def forward(self, slot: int, packet: bytes) -> None:
-        self._counters[self._tunnel_to(slot, packet, self._role.tunnel_key) or "tunnel_sent"] += 1
+        """May raise BadPacket."""
+        self._counters[self._carry(slot, packet, offered=False) or "tunnel_sent"] += 1
 
     def offer(self, slot: int, packet: bytes) -> None:
-        key = self._role.tunnel_key | gre.OFFERED
-        self._counters[self._tunnel_to(slot, packet, key) or "tunnel_offered"] += 1
+        self._counters[self._carry(slot, packet, offered=True) or "tunnel_offered"] += 1
 
-    def probe(self, slot: int, *, full_size: bool) -> bool:
+    def probe(self, slot: int, padded_to: int | None = None) -> bool:
         peer, socket_address = self._peers[slot]
-        packet = gre.probe(
-            self._local, peer, self._role.tunnel_key, self._mtu if full_size else None
-        )
         try:
-            self._tunnel.sendto(packet, socket_address)
+            self._to_peers.sendto(self._tunnel.probe(peer, padded_to), socket_address)
         except OSError as error:
             return error.errno not in _NO_WAY
         return True
 
     def send_reset(self, packet: bytes) -> None:
+        self._counters[self._send_to_client(packet) or "resets_sent"] += 1
+
+    def _carry(self, slot: int, packet: bytes, *, offered: bool) -> str | None:
+        """Returns the counter of what went wrong."""
+        if slot not in self._rooms:  # chosen by the hooks that we replaced
+            return "dropped_no_route"
+        room = self._rooms[slot]
+        pieces = [packet] if len(packet) <= room else self._shrink(packet, room)
+        peer, socket_address = self._peers[slot]
+        try:
+            for piece in pieces:
+                wrapped = self._tunnel.wrap(piece, peer, offered=offered)
+                self._to_peers.sendto(wrapped, socket_address)
+        except OSError as error:
+            return _counter_for(error)
+        return None if pieces else "dropped_too_big"
+
+    def _shrink(self, packet: bytes, room: int) -> list[bytes]:
+        pieces = oversize.cut_down(packet, room)
+        self._counters["strays_cut_down"] += bool(pieces)
+        if (
+            not (pieces and oversize.may_be_fragmented(packet))
+            and (error := oversize.too_big_for(packet, room))
+            and self._errors.spend(time.monotonic(), parse_headers(packet).source)
+        ):
+            self._counters[self._send_to_client(error) or "too_big_sent"] += 1
+        return pieces
+
+    def _send_to_client(self, packet: bytes) -> str | None:
         # Routing does not read our header, and a host may route by the service's address.
         if (family := packet[0] >> 4) == 4:
             source = (socket.IPPROTO_IP, _IP_PKTINFO, struct.pack("4x4s4x", packet[12:16]))
@@ -66,22 +106,10 @@ class Sender:
         else:
             source = (socket.IPPROTO_IPV6, socket.IPV6_PKTINFO, struct.pack("16s4x", packet[8:24]))
             client = socket.inet_ntop(socket.AF_INET6, packet[24:40])
+        if family not in self._to_clients:  # queued by the hooks that we replaced
+            return "dropped_no_route"
         try:
             self._to_clients[family].sendmsg([packet], [source], 0, (client, 0))
-        except OSError as error:
-            self._counters[_counter_for(error)] += 1
-        else:
-            self._counters["resets_sent"] += 1
-
-    def _tunnel_to(self, slot: int, packet: bytes, key: int) -> str | None:
-        """Returns the counter of what went wrong."""
-        if slot not in self._peers:  # chosen by the hooks that we replaced
-            return "dropped_no_route"
-        if len(packet) > self._largest_inner:
-            return "dropped_too_big"
-        peer, socket_address = self._peers[slot]
-        try:
-            self._tunnel.sendto(gre.encapsulate(packet, self._local, peer, key), socket_address)
         except OSError as error:
             return _counter_for(error)
         return None

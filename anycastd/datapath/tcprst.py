@@ -21,6 +21,7 @@ VERSION = 1
 MAX_SLOTS = 256
 MAX_RECORD = 66048
 NOTE_SIZE = 8192
+ENCAPSULATIONS = {"gre": 1, "geneve": 2}
 
 SERVICE = struct.Struct("=16s16sHBx")
 PEER = struct.Struct("=16sI")
@@ -28,7 +29,7 @@ RECORD = struct.Struct("=IHBBIIHH4x")
 
 _COUNTERS = struct.Struct("=128Q")
 _ANSWERS = struct.Struct(f"={2 * MAX_SLOTS}I")
-_FORWARD = 1
+_FORWARD, _TRANSLATED = 1, 2
 
 
 class Flag(enum.IntFlag):
@@ -52,6 +53,7 @@ class Kind(enum.IntEnum):
 class Record(NamedTuple):
     kind: int
     slot: int | None  # to forward a stray to
+    is_translated: bool
     ifindex: int
     ip_offset: int
     tcp_offset: int
@@ -67,12 +69,15 @@ class Config(ctypes.Structure):
         ("mss_ipv4", c_uint16),
         ("mss_ipv6", c_uint16),
         ("local", c_uint8 * 16),
-        ("keys", c_uint32 * 2),
+        ("gre_keys", c_uint32 * 2),
+        ("geneve_keys", c_uint8 * 32),
         ("device_key", c_uint32),
         ("device_ifindex", c_uint32),
         ("tunnel_family", c_uint8),
-        ("zero", c_uint8),
+        ("encapsulations", c_uint8),
+        ("geneve_port", c_uint16),
         ("queue_number", c_uint16),
+        ("zero", c_uint8 * 6),
         ("service_count", c_uint32),
         ("port_set_count", c_uint32),
         ("peer_count", c_uint32),
@@ -226,7 +231,8 @@ def parse_records(chunk: bytes) -> list[Record]:
     while at < len(chunk):
         length, kind, flags, slot, size, ifindex, ip, tcp = RECORD.unpack_from(chunk, at)
         data = chunk[at + RECORD.size : at + RECORD.size + size]
-        records.append(Record(kind, slot if flags & _FORWARD else None, ifindex, ip, tcp, data))
+        slot = slot if flags & _FORWARD else None
+        records.append(Record(kind, slot, bool(flags & _TRANSLATED), ifindex, ip, tcp, data))
         at += length
     return records
 

@@ -9,17 +9,25 @@
 
 #define MAX_SLOTS 256
 
+/* Where a packet goes is a peer's slot, or one of these. */
+#define WAY_LOCAL MAX_SLOTS
+#define WAY_ASK (MAX_SLOTS + 1)
+
 struct settings {
 	__u64 namespace; /* the cookie of the network namespace that we serve */
+	__u64 geneve_keys[2][2]; /* we send with the first; both may be the same */
 	struct address local; /* the tunnel's end at this node */
 	__u32 tunnel_family;
-	__be32 tunnel_key;
-	__be32 second_key; /* accepted too; the same, if there is none */
+	__be32 gre_keys[2]; /* likewise */
 	__u32 slot;
 	__u32 range_bits; /* a home range has 1 << range_bits numbers */
 	__u32 daemon_forwards; /* we only choose the peer, and queue the stray */
 	__u32 has_conntrack; /* nf_conntrack's kfuncs exist */
-	__u32 unused;
+	__be16 geneve_port;
+	bool sends_geneve;
+	bool accepts_gre;
+	bool accepts_geneve;
+	__u8 unused[7];
 };
 
 const volatile struct settings settings SEC(".rodata.settings");
@@ -57,6 +65,7 @@ struct peer {
 	struct address address;
 	__u32 exists;
 	__u32 ifindex; /* 0: no route */
+	__u32 mtu; /* of the way there */
 };
 
 /* By slot. */
@@ -77,14 +86,14 @@ struct {
 /* By slot. Without a daemon to probe them, peers keep the state that they had. */
 __u8 is_down[MAX_SLOTS] SEC(".data.down");
 
-/* These follow the interfaces' MTUs, so they are no constants. */
-struct limits {
-	__u32 tunnel_mtu;
+/* These follow the host's network, so they are no constants. */
+struct host {
 	__u16 mss_ipv4;
 	__u16 mss_ipv6;
+	__u32 filters_reverse_path;
 };
 
-struct limits limits SEC(".data.limits");
+struct host host SEC(".data.host");
 
 /* No program reads this: anycastd/datapath/ledger.py keeps here what teardown must undo. */
 struct {
@@ -117,6 +126,14 @@ static __noinline bool is_service(const struct flow *flow)
 		return false;
 	set = port_set_of(flow);
 	return set && has_port(*set, flow->service_port);
+}
+
+/* Without ports to go by, the address decides. */
+static __always_inline bool is_for_service(const struct segment *seg)
+{
+	if (seg->has_ports)
+		return is_service(&seg->flow);
+	return (seg->protocol == PROTOCOL_TCP || seg->is_later_fragment) && port_set_of(&seg->flow);
 }
 
 static __always_inline struct peer *reachable_peer(__u8 slot)

@@ -19,12 +19,15 @@
 #define CT_HELPER (1 << 13)
 #define CT_TRANSLATED (CT_SOURCE_NAT | CT_DESTINATION_NAT | CT_SEQUENCE_ADJUSTED)
 
+#define CT_TCP_SYN_SENT 1
 #define CT_TCP_SYN_RECEIVED 2
+#define CT_TCP_TIME_WAIT 7
 #define CT_TCP_CLOSE 8
 #define CT_INFO_BITS 7UL
 #define CT_FIRST_TIMEOUT_MS 60000 /* until the final ACK sets the real one */
 
 #define DECOY_DISTANCE (1 << 20)
+#define MAX_UNACKED_AT_EITHER_END (1 << 20) /* of a connection's life */
 
 #define CT_OPTIONS { .netns_id = BPF_F_CURRENT_NETNS, .l4proto = PROTOCOL_TCP }
 
@@ -45,6 +48,19 @@ static __always_inline bool leaves_translated(struct __sk_buff *skb)
 	return settings.has_conntrack && entry && BPF_CORE_READ(entry, status) & CT_TRANSLATED;
 }
 
+static __always_inline bool is_in_a_zone(struct nf_conn *entry)
+{
+	return bpf_core_field_exists(entry->zone) && BPF_CORE_READ(entry, zone.id);
+}
+
+/* Of a packet that leaves translated: whether fits_translated() will know its connection. */
+static __always_inline bool translation_is_seen(struct __sk_buff *skb)
+{
+	struct nf_conn *entry = tracked_as(skb);
+
+	return !is_in_a_zone(entry) && !(BPF_CORE_READ(entry, status) & CT_SEQUENCE_ADJUSTED);
+}
+
 /* Whether the connection of this SYN-ACK would get through the firewall once it is homed. */
 static __always_inline bool conntrack_allows_homing(struct __sk_buff *skb)
 {
@@ -55,9 +71,7 @@ static __always_inline bool conntrack_allows_homing(struct __sk_buff *skb)
 	if (!settings.has_conntrack || !kernel_net(skb)->ct.nf_ct_proto.tcp.tcp_be_liberal)
 		return false;
 	/* track_afresh() can carry over neither a helper nor a zone. */
-	if (BPF_CORE_READ(entry, status) & CT_HELPER)
-		return false;
-	return !bpf_core_field_exists(entry->zone) || !BPF_CORE_READ(entry, zone.id);
+	return !(BPF_CORE_READ(entry, status) & CT_HELPER) && !is_in_a_zone(entry);
 }
 
 static __always_inline struct nf_conn *find_tracked(struct __sk_buff *skb, const struct flow *flow)
@@ -69,17 +83,29 @@ static __always_inline struct nf_conn *find_tracked(struct __sk_buff *skb, const
 	return bpf_skb_ct_lookup(skb, &tuple, size, &options, sizeof(options));
 }
 
-/* Whether netfilter will rewrite this packet, so that no socket could match it as it is now. */
-static __noinline bool arrives_translated(struct __sk_buff *skb, const struct flow *flow)
+/*
+ * Whether the segment is of a connection that NAT takes elsewhere, as into a container.
+ *
+ * The numbers count only while it opens or has closed: that is when another node may have the same
+ * ports. In between, a flow table may carry the packets past conntrack, whose numbers then lag.
+ */
+static __noinline bool fits_translated(struct __sk_buff *skb, const struct segment *seg)
 {
 	struct nf_conn *entry;
-	bool translated;
+	__u32 status, state, sent;
 
-	if (!settings.has_conntrack || !(entry = find_tracked(skb, flow)))
+	if (!settings.has_conntrack || !(entry = find_tracked(skb, &seg->flow)))
 		return false;
-	translated = entry->status & CT_TRANSLATED;
+	status = entry->status;
+	state = BPF_CORE_READ(entry, proto.tcp.state);
+	sent = BPF_CORE_READ(entry, proto.tcp.seen[1].td_end);
 	bpf_ct_release(entry);
-	return translated;
+	if ((status & (CT_DESTINATION_NAT | CT_SEQUENCE_ADJUSTED)) != CT_DESTINATION_NAT)
+		return status & CT_TRANSLATED;
+	if (!has_ack_number(seg) || (state != CT_TCP_SYN_SENT && state != CT_TCP_SYN_RECEIVED &&
+				     state != CT_TCP_TIME_WAIT && state != CT_TCP_CLOSE))
+		return true;
+	return sent - seg->ack <= MAX_UNACKED_AT_EITHER_END;
 }
 
 static __always_inline void track(struct __sk_buff *skb, const struct flow *flow, __u32 mark)

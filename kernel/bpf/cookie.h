@@ -138,7 +138,7 @@ static __noinline __u32 read_cookie_options(struct __sk_buff *skb, const struct 
 
 static __always_inline bool may_echo_cookie(const struct segment *seg)
 {
-	return (seg->flags & (TCP_ACK | TCP_RST)) == TCP_ACK;
+	return (seg->flags & (TCP_ACK | TCP_RST)) == TCP_ACK && !seg->is_error;
 }
 
 static __always_inline bool may_echo_our_cookie(const struct segment *seg)

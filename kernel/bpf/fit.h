@@ -18,6 +18,8 @@ static __noinline int meet_connection(const struct segment *seg, struct bpf_sock
 		return deliver(DELIVERED_LOCAL);
 	if (!fits(seg, &numbers))
 		return GO_ON;
+	if (seg->is_error)
+		return deliver(DELIVERED_LOCAL);
 	/* A socket that is bound to a device may be out of the tunnel's reach, and the sweep's. */
 	if (tcp && is_past_high_water(tcp) &&
 	    (seg->tunnelled || !((struct sock_common *)tcp)->skc_bound_dev_if))
@@ -50,7 +52,8 @@ static __always_inline int meet_socket(struct __sk_buff *skb, const struct segme
 	int verdict;
 
 	if (sk->state == BPF_TCP_NEW_SYN_RECV)
-		return has_ack_number(seg) ? meet_request(skb, seg, sk) : deliver(DELIVERED_LOCAL);
+		return has_ack_number(seg) && !seg->is_error ? meet_request(skb, seg, sk) :
+							       deliver(DELIVERED_LOCAL);
 	if (sk->state != BPF_TCP_LISTEN)
 		return meet_connection(seg, sk);
 	verdict = resume_swap(skb, seg, sk);
@@ -79,7 +82,7 @@ __noinline int try_local(struct __sk_buff *skb, const struct segment *seg)
 		return verdict;
 	if (echoes_kernel_cookie(seg, NULL))
 		return deliver(DELIVERED_LOCAL);
-	if (is_relayed(&seg->flow) || arrives_translated(skb, &seg->flow) || is_routed_on(skb, seg))
+	if (is_relayed(&seg->flow, RELAY_UNSEEN) || fits_translated(skb, seg) || is_routed_on(skb, seg))
 		return deliver(DELIVERED_TRANSLATED);
 	return verdict == MAYBE_EARLY ? drop(DROPPED_HANDSHAKE_EARLY) : GO_ON;
 }

@@ -301,7 +301,7 @@ static __noinline int resume_swap(struct __sk_buff *skb, const struct segment *s
 {
 	struct handshake *handshake;
 
-	if (!(seg->flags & TCP_ACK) || fold(seg->ack - 1) != seg->ack - 1)
+	if (!(seg->flags & TCP_ACK) || seg->is_error || fold(seg->ack - 1) != seg->ack - 1)
 		return GO_ON;
 	handshake = bpf_map_lookup_elem(&handshakes, &seg->flow);
 	if (!handshake || seg->ack != handshake->isn + 1 || !handshake->swapped ||

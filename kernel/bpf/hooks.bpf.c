@@ -4,7 +4,9 @@
  * table, which anycastd/core/decision.py states and the tests hold this program to.
  */
 #include "fit.h"
+#include "fragments.h"
 #include "judge.h"
+#include "reverse_path.h"
 #include "synack.h"
 #include "throttle.h"
 #include "tunnel.h"
@@ -13,6 +15,7 @@
 
 /* anycastd/datapath/firewall.py has the rule that queues these. */
 #define MARK_ASK 0xac7c0000
+#define MARK_TRANSLATED 1 /* of one to ask about */
 #define MARK_FORWARD 0xac7c0100 /* and the slot */
 
 char LICENSE[] SEC("license") = "GPL";
@@ -32,36 +35,81 @@ static __always_inline __u32 family_to_handle(struct __sk_buff *skb)
 static __always_inline int queue(struct __sk_buff *skb, __u32 mark)
 {
 	skb->mark = mark;
-	return deliver(QUEUED);
+	/* If a reload of the firewall has taken our rule away, TCP and routing ignore it. */
+	return bpf_skb_change_type(skb, PACKET_BROADCAST) ? drop(DROPPED_KERNEL_ERROR) :
+							    deliver(QUEUED);
 }
 
-static __always_inline int ask(struct __sk_buff *skb, const struct segment *seg)
+static __always_inline int queue_within_limit(struct __sk_buff *skb, const struct segment *seg,
+					      __u32 mark)
 {
-	return may_trouble_daemon(&seg->flow) ? queue(skb, MARK_ASK) : drop(DROPPED_OVER_LIMIT);
+	return may_trouble_daemon(&seg->flow) ? queue(skb, mark) : drop(DROPPED_OVER_LIMIT);
 }
 
-static __always_inline int route_stray(struct __sk_buff *skb, const struct segment *seg)
+/* For a segment that fits nothing here. */
+static __always_inline __u32 way_of_stray(const struct segment *seg)
 {
-	struct peer *peer = NULL;
-	__u8 *announcer, slot = 0;
+	__u8 *announcer = bpf_map_lookup_elem(&learned, &seg->flow);
 
+	/* No node has it, but NAT here may only have forgotten it. */
+	if (announcer && *announcer == settings.slot)
+		return WAY_LOCAL;
 	if (seg->tunnelled) /* line 3 */
-		return seg->offered ? drop(DROPPED_OFFERED) : ask(skb, seg);
-	if ((announcer = bpf_map_lookup_elem(&learned, &seg->flow))) /* line 4 */
-		peer = reachable_peer(slot = *announcer);
-	if (!peer && has_ack_number(seg)) /* line 5 */
-		peer = reachable_peer(slot = slot_of(seg->ack));
-	if (!peer) /* line 6 */
-		return ask(skb, seg);
-	return settings.daemon_forwards ? queue(skb, MARK_FORWARD | slot) :
-					  send_to_peer(skb, seg, peer);
+		return WAY_ASK;
+	if (announcer && reachable_peer(*announcer)) /* line 4 */
+		return *announcer;
+	if (has_ack_number(seg) && reachable_peer(slot_of(seg->ack)) &&
+	    !is_relayed(&seg->flow, RELAY_TRACKED)) /* line 5 */
+		return slot_of(seg->ack);
+	return WAY_ASK; /* line 6 */
 }
 
-/* GO_ON for a whole segment of a service. Without ports to go by, the address decides. */
+__noinline int divert(struct __sk_buff *skb, const struct segment *seg, __u32 way)
+{
+	struct peer *peer = way < MAX_SLOTS ? reachable_peer(way) : NULL;
+
+	if (!seg)
+		return HOOK_NEXT;
+	if (seg->offered)
+		return drop(DROPPED_OFFERED);
+	if (seg->is_error || seg->fragment)
+		count(seg->is_error ? STRAY_ERRORS : STRAY_FRAGMENTS);
+	if (!peer)
+		return queue_within_limit(
+			skb, seg, MARK_ASK | MARK_TRANSLATED * is_relayed(&seg->flow, RELAY_TRACKED));
+	/* Before the queue, conntrack would hold a fragment until the others have come here too. */
+	if (settings.daemon_forwards && !seg->fragment)
+		return queue(skb, MARK_FORWARD | way);
+	if (is_too_big_for(skb, seg, peer)) /* the daemon cuts it down, and tells the client */
+		return queue_within_limit(skb, seg, MARK_FORWARD | way);
+	return send_to_peer(skb, seg, peer, way);
+}
+
+/* Sets the way, unless that is to the local stack. */
+static __always_inline int decide(struct __sk_buff *skb, const struct segment *seg, __u32 *way)
+{
+	int verdict;
+
+	if (seg->is_later_fragment) {
+		*way = way_of_later_fragment(seg);
+		return *way == WAY_LOCAL ? deliver(DELIVERED_FRAGMENT) : GO_ON;
+	}
+	if (seg->flags & TCP_SYN) { /* line 1 */
+		if (!seg->fragment)
+			note_syn(skb, seg);
+		return deliver(DELIVERED_SYN);
+	}
+	verdict = try_local(skb, seg); /* line 2 */
+	if (verdict != GO_ON)
+		return verdict;
+	*way = way_of_stray(seg);
+	return *way == WAY_LOCAL ? deliver(DELIVERED_TRANSLATED) : GO_ON;
+}
+
+/* GO_ON for a sound packet of a service. */
 static __always_inline int screen(const struct segment *seg, enum fault fault)
 {
-	if (seg->protocol != PROTOCOL_TCP ||
-	    !(seg->has_ports ? is_service(&seg->flow) : port_set_of(&seg->flow) != NULL))
+	if (!is_for_service(seg))
 		return HOOK_NEXT;
 	if (!fault)
 		return GO_ON;
@@ -71,30 +119,29 @@ static __always_inline int screen(const struct segment *seg, enum fault fault)
 SEC("tc")
 int anycastd_in(struct __sk_buff *skb)
 {
-	__u32 family = family_to_handle(skb);
+	__u32 family = family_to_handle(skb), way = WAY_LOCAL;
 	struct segment seg;
 	int fault, verdict;
 
 	if (!family || !is_for_host(skb))
 		return HOOK_NEXT;
-	fault = parse(skb, &seg, family, link_header_length(skb), skb->len);
-	verdict = is_for_tunnel(&seg) ? receive_from_peer(skb, &seg, fault) : screen(&seg, fault);
-	if (verdict != GO_ON)
-		return verdict;
-	if (lap_of(skb) & LAP_TUNNELLED)
-		seg.tunnelled = true;
-	if (lap_of(skb) & LAP_OFFERED)
-		seg.offered = true;
-
-	if (seg.flags & TCP_SYN) { /* line 1 */
-		note_syn(skb, &seg);
-		return deliver(DELIVERED_SYN);
+	fault = parse_received(skb, &seg, family, link_header_length(skb), skb->len);
+	if (is_for_tunnel(&seg)) {
+		verdict = receive_from_peer(skb, &seg, fault);
+		if (verdict == GO_ON)
+			verdict = satisfy_rp_filter(skb, &seg);
+		if (verdict != GO_ON)
+			return verdict;
+	} else {
+		verdict = screen(&seg, fault);
+		seg.tunnelled = lap_of(skb) & LAP_TUNNELLED;
+		seg.offered = lap_of(skb) & LAP_OFFERED;
 	}
-	verdict = try_local(skb, &seg); /* line 2 */
-	if (verdict != GO_ON)
-		return verdict;
-	/* Only a first fragment has an ACK number, so the others could not follow it. */
-	return seg.fragment ? deliver(DELIVERED_FRAGMENT) : route_stray(skb, &seg);
+	if (verdict == GO_ON)
+		verdict = decide(skb, &seg, &way);
+	if (seg.fragment && seg.has_ports && !seg.tunnelled)
+		note_first_fragment(&seg, way);
+	return verdict == GO_ON ? divert(skb, &seg, way) : verdict;
 }
 
 static __always_inline int send_reset(struct __sk_buff *skb, const struct segment *seg)

@@ -94,6 +94,8 @@ static __always_inline enum fit judge(struct __sk_buff *skb, const struct questi
 			fit = FITS_NO_SOCKET;
 		bpf_sk_release(sk);
 	}
+	if (!fit && fits_translated(skb, &seg))
+		return FITS_SOCKET;
 	if (!fit && (swapping || fits_swap(&seg) || kinship_with_closed(&seg)))
 		fit = FITS_NO_SOCKET;
 	return fit;

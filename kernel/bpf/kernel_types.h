@@ -19,6 +19,7 @@
 #define HOOK_DROP 2
 #define ADJ_ROOM_DECAP_IPV4 (1ULL << 7)
 #define ADJ_ROOM_DECAP_IPV6 (1ULL << 8)
+#define FIB_LOOKUP_SKIP_NEIGH (1U << 2)
 
 #define NS_PER_US 1000ULL
 #define NS_PER_MS 1000000ULL
@@ -137,7 +138,12 @@ struct nf_conntrack_zone {
 	__u16 id;
 };
 
+struct ip_ct_tcp_state {
+	__u32 td_end;
+};
+
 struct ip_ct_tcp {
+	struct ip_ct_tcp_state seen[2];
 	__u8 state;
 };
 

@@ -34,6 +34,12 @@ static __always_inline bool is_for_host(struct __sk_buff *skb)
 	return skb->pkt_type == PACKET_HOST;
 }
 
+static __always_inline void tag_lap(struct __sk_buff *skb, const struct segment *seg, __u32 story)
+{
+	skb->tc_index = LAP_TAG | (seg->tunnelled ? LAP_TUNNELLED : 0) |
+			(seg->offered ? LAP_OFFERED : 0) | story;
+}
+
 /* Returns 0 if a copy is on its way. */
 __noinline int send_round(struct __sk_buff *skb, const struct segment *seg, __u32 story)
 {
@@ -41,8 +47,7 @@ __noinline int send_round(struct __sk_buff *skb, const struct segment *seg, __u3
 
 	if (!seg || laps > MAX_LAPS)
 		return -1;
-	skb->tc_index = LAP_TAG | (seg->tunnelled ? LAP_TUNNELLED : 0) |
-			(seg->offered ? LAP_OFFERED : 0) | story | laps;
+	tag_lap(skb, seg, story | laps);
 	return bpf_clone_redirect(skb, skb->ifindex, BPF_F_INGRESS);
 }
 

@@ -7,6 +7,9 @@
 #define IPV4 4
 #define IPV6 6
 
+#define ADDRESS_FAMILY_IPV4 2
+#define ADDRESS_FAMILY_IPV6 10
+
 #define PACKET_HOST 0
 #define PACKET_BROADCAST 1
 #define PACKET_OTHERHOST 3
@@ -18,10 +21,13 @@
 #define DEVICE_LOOPBACK 772
 
 #define PROTOCOL_HOP_BY_HOP 0
+#define PROTOCOL_ICMP 1
 #define PROTOCOL_TCP 6
+#define PROTOCOL_UDP 17
 #define PROTOCOL_ROUTING 43
 #define PROTOCOL_FRAGMENT 44
 #define PROTOCOL_GRE 47
+#define PROTOCOL_ICMPV6 58
 #define PROTOCOL_NONE 59
 #define PROTOCOL_DESTINATION 60
 #define MAX_EXTENSION_HEADERS 4
@@ -103,7 +109,9 @@ struct segment {
 	__u8 flags;
 	__u8 protocol;
 	bool fragment;
+	bool is_later_fragment; /* of a segment */
 	bool has_ports;
+	bool is_error; /* see icmp.h */
 	bool tunnelled;
 	bool offered; /* tunnelled by a daemon, and not to be passed on */
 } __attribute__((aligned(8)));
@@ -188,6 +196,8 @@ static __always_inline enum fault parse_ipv4(struct __sk_buff *skb, struct segme
 	seg->fragment = ip.fragment & bpf_htons(IPV4_MORE_FRAGMENTS | IPV4_FRAGMENT_OFFSET);
 	if (!(ip.fragment & bpf_htons(IPV4_FRAGMENT_OFFSET)))
 		seg->protocol = ip.protocol;
+	else
+		seg->is_later_fragment = ip.protocol == PROTOCOL_TCP;
 	seg->l4 = seg->l3 + (ip.version_length & 0xf) * 4;
 	/* A super-packet that is too long for the field has 0 there. */
 	if (ip.total_length || !skb->gso_size)
@@ -212,8 +222,11 @@ static __always_inline void skip_extensions(struct __sk_buff *skb, struct segmen
 			return;
 		if (next == PROTOCOL_FRAGMENT) {
 			seg->fragment = true;
-			if (header.detail & bpf_htons(IPV6_FRAGMENT_OFFSET))
+			if (header.detail & bpf_htons(IPV6_FRAGMENT_OFFSET)) {
+				seg->is_later_fragment = header.next_header == PROTOCOL_TCP ||
+							 header.next_header == PROTOCOL_DESTINATION;
 				return;
+			}
 			header.length = 0;
 		}
 		seg->l4 += (header.length + 1) * 8;
@@ -264,6 +277,15 @@ static __always_inline enum fault parse_tcp(struct __sk_buff *skb, struct segmen
 	return seg->l4 + seg->header_length > seg->end ? TRUNCATED : INTACT;
 }
 
+static __always_inline enum fault parse_ip(struct __sk_buff *skb, struct segment *seg, __u32 family,
+					   __u32 start, __u32 end)
+{
+	*seg = (struct segment){
+		.flow.family = family, .l3 = start, .end = end, .protocol = PROTOCOL_NONE
+	};
+	return family == IPV4 ? parse_ipv4(skb, seg) : parse_ipv6(skb, seg);
+}
+
 /*
  * Parses the packet of this family that lies between two offsets, as far as its faults allow.
  * Global, like the other functions with many paths, so that the verifier walks it only once.
@@ -275,9 +297,6 @@ __noinline int parse(struct __sk_buff *skb, struct segment *seg, __u32 family, _
 
 	if (!seg)
 		return MALFORMED;
-	*seg = (struct segment){
-		.flow.family = family, .l3 = start, .end = end, .protocol = PROTOCOL_NONE
-	};
-	fault = family == IPV4 ? parse_ipv4(skb, seg) : parse_ipv6(skb, seg);
+	fault = parse_ip(skb, seg, family, start, end);
 	return fault || seg->protocol != PROTOCOL_TCP ? fault : parse_tcp(skb, seg);
 }

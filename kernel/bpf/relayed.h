@@ -1,23 +1,26 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * Service ports that something other than a plain local socket answers for: NAT, a proxy in the
- * kernel, or a machine that we route to. Their segments fit no socket and would all look like strays,
- * so we leave such a port to the stack, as if we were not loaded.
- *
- * The whole port, not each connection: conntrack's zones hide entries from us, a flush loses them,
- * and stateless NAT has none.
+ * kernel, or a machine that we route to. Their segments fit no socket.
  */
 #pragma once
 
 #include "packet.h"
 
-#define ADDRESS_FAMILY_IPV4 2
-#define ADDRESS_FAMILY_IPV6 10
-
 #define MAX_RELAYED 4096
 #define RELAYED_QUIET_NS (600 * NS_PER_S)
 
-/* From a flow without its client to when we last saw such an answer. */
+enum relay {
+	/*
+	 * Nothing shows us its connections: stateless NAT has no entries, and conntrack's zones hide
+	 * theirs. All would look like strays, so we leave the port to the stack.
+	 */
+	RELAY_UNSEEN,
+	/* Conntrack does. They are not homed, so their ACK numbers are no hints. */
+	RELAY_TRACKED,
+};
+
+/* From a flow with the relay in place of its client, to when we last saw such an answer. */
 struct {
 	__uint(type, BPF_MAP_TYPE_LRU_HASH);
 	__uint(max_entries, MAX_RELAYED);
@@ -25,16 +28,17 @@ struct {
 	__type(value, __u64);
 } relayed SEC(".maps");
 
-static __always_inline struct flow service_end(const struct flow *flow)
+static __always_inline struct flow service_end(const struct flow *flow, enum relay relay)
 {
-	return (struct flow){
-		.service = flow->service, .service_port = flow->service_port, .family = flow->family
-	};
+	return (struct flow){ .service = flow->service,
+			      .client_port = relay,
+			      .service_port = flow->service_port,
+			      .family = flow->family };
 }
 
-static __noinline void note_relayed(const struct flow *flow)
+static __noinline void note_relayed(const struct flow *flow, enum relay relay)
 {
-	struct flow key = service_end(flow);
+	struct flow key = service_end(flow, relay);
 	__u64 now = bpf_ktime_get_ns();
 	__u64 *seen = bpf_map_lookup_elem(&relayed, &key);
 
@@ -44,9 +48,9 @@ static __noinline void note_relayed(const struct flow *flow)
 		*seen = now;
 }
 
-static __noinline bool is_relayed(const struct flow *flow)
+static __noinline bool is_relayed(const struct flow *flow, enum relay relay)
 {
-	struct flow key = service_end(flow);
+	struct flow key = service_end(flow, relay);
 
 	return bpf_map_lookup_elem(&relayed, &key);
 }
@@ -54,11 +58,13 @@ static __noinline bool is_relayed(const struct flow *flow)
 /* Our own TCP answered. Silence alone would not do: the relayed connections may just be idle. */
 static __noinline void note_not_relayed(const struct flow *flow)
 {
-	struct flow key = service_end(flow);
-	__u64 *seen = bpf_map_lookup_elem(&relayed, &key);
+	for (enum relay relay = RELAY_UNSEEN; relay <= RELAY_TRACKED; relay++) {
+		struct flow key = service_end(flow, relay);
+		__u64 *seen = bpf_map_lookup_elem(&relayed, &key);
 
-	if (seen && is_older(*seen, RELAYED_QUIET_NS))
-		bpf_map_delete_elem(&relayed, &key);
+		if (seen && is_older(*seen, RELAYED_QUIET_NS))
+			bpf_map_delete_elem(&relayed, &key);
+	}
 }
 
 /* Whether the address is another machine's, to which this host would route the packet. */

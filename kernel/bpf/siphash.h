@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* SipHash-2-4 (Aumasson and Bernstein) of a flow and one more word, under this node's secret. */
+/* SipHash-2-4 (Aumasson and Bernstein) of a flow and nine more bytes. */
 #pragma once
 
 #include "packet.h"
@@ -48,25 +48,31 @@ static __always_inline void sip_absorb(__u64 v[4], __u64 word)
 	v[0] ^= word;
 }
 
-/* The message is the flow, `detail` and the purpose: 49 bytes on a little-endian machine. */
-__noinline __u64 keyed_hash(const struct segment *seg, __u64 detail, __u32 purpose)
+/* The message is 49 bytes, as they lie in the memory of a little-endian machine. */
+__noinline __u64 siphash(const struct flow *flow, __u64 detail, __u32 last_byte, __u64 key0,
+			 __u64 key1)
 {
-	__u32 zero = 0;
-	struct secret *held = bpf_map_lookup_elem(&secret, &zero);
-	__u64 v[4] = { 0x736f6d6570736575, 0x646f72616e646f6d, 0x6c7967656e657261,
-		       0x7465646279746573 };
+	__u64 v[4] = { 0x736f6d6570736575 ^ key0, 0x646f72616e646f6d ^ key1,
+		       0x6c7967656e657261 ^ key0, 0x7465646279746573 ^ key1 };
 
-	if (!seg || !held)
+	if (!flow)
 		return 0;
 #pragma unroll
-	for (int i = 0; i < 4; i++)
-		v[i] ^= held->key[i % 2];
-#pragma unroll
-	for (__u32 i = 0; i < sizeof(seg->flow) / 8; i++)
-		sip_absorb(v, ((const __u64 *)&seg->flow)[i]);
+	for (__u32 i = 0; i < sizeof(*flow) / 8; i++)
+		sip_absorb(v, ((const __u64 *)flow)[i]);
 	sip_absorb(v, detail);
-	sip_absorb(v, (__u64)(sizeof(seg->flow) + sizeof(detail) + 1) << 56 | (__u8)purpose);
+	sip_absorb(v, (__u64)(sizeof(*flow) + sizeof(detail) + 1) << 56 | (__u8)last_byte);
 	v[2] ^= 0xff;
 	sip_rounds(v, 4);
 	return v[0] ^ v[1] ^ v[2] ^ v[3];
+}
+
+/* Under this node's secret. */
+static __always_inline __u64 keyed_hash(const struct segment *seg, __u64 detail,
+					enum purpose purpose)
+{
+	__u32 zero = 0;
+	struct secret *held = bpf_map_lookup_elem(&secret, &zero);
+
+	return held ? siphash(&seg->flow, detail, purpose, held->key[0], held->key[1]) : 0;
 }

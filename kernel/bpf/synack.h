@@ -13,7 +13,7 @@
 static __always_inline void clamp_mss(struct __sk_buff *skb, const struct segment *seg,
 				      const struct options *options)
 {
-	__u16 most = seg->flow.family == IPV4 ? limits.mss_ipv4 : limits.mss_ipv6;
+	__u16 most = seg->flow.family == IPV4 ? host.mss_ipv4 : host.mss_ipv6;
 
 	if (options->mss > most && !replace16(skb, seg, options->mss_at, options->mss, most))
 		count(MSS_CLAMPED);
@@ -60,7 +60,7 @@ static __noinline enum counter judge_request(struct __sk_buff *skb, const struct
 		return UNHOMED_MPTCP;
 	/* TPROXY: the final ACK would not find this listener. */
 	if (((struct sock *)listener)->__sk_common.skc_num != bpf_ntohs(seg->flow.service_port)) {
-		note_relayed(&seg->flow);
+		note_relayed(&seg->flow, RELAY_UNSEEN);
 		return UNHOMED_TRANSLATED;
 	}
 	if (swap_would_lose(skb, seg, request, (struct sock *)listener))
@@ -91,7 +91,7 @@ static __always_inline int home_request(struct __sk_buff *skb, const struct segm
 /* For a SYN-ACK that no plain local socket has sent. */
 static __noinline int leave_port_alone(const struct segment *seg, enum counter reason)
 {
-	note_relayed(&seg->flow);
+	note_relayed(&seg->flow, RELAY_UNSEEN);
 	return deliver(reason);
 }
 
@@ -117,7 +117,7 @@ static __always_inline int home_cookie(struct __sk_buff *skb, const struct segme
 	if (cookie_was_rewritten(seg))
 		return leave_port_alone(seg, UNHOMED_TRANSLATED);
 	note_not_relayed(&seg->flow);
-	if (is_relayed(&seg->flow)) /* it may be a transparent proxy's cookie */
+	if (is_relayed(&seg->flow, RELAY_UNSEEN)) /* it may be a transparent proxy's cookie */
 		return deliver(UNHOMED_TRANSLATED);
 	if (mss < least_mss(seg->flow.family))
 		return deliver(UNHOMED_OPTIONS);
@@ -175,8 +175,14 @@ __noinline int send_synack(struct __sk_buff *skb, const struct segment *seg)
 
 	if (!seg)
 		return HOOK_NEXT;
-	if (leaves_translated(skb))
-		return leave_port_alone(seg, UNHOMED_TRANSLATED);
+	parse_options(skb, seg, &options);
+	if (leaves_translated(skb)) {
+		if (!translation_is_seen(skb))
+			return leave_port_alone(seg, UNHOMED_TRANSLATED);
+		note_relayed(&seg->flow, RELAY_TRACKED);
+		clamp_mss(skb, seg, &options);
+		return deliver(UNHOMED_TRANSLATED);
+	}
 	/* Forwarded. Without the note it is a peer's that is passing through, or forged. */
 	if (skb->ingress_ifindex)
 		return take_syn_note(seg) ? leave_port_alone(seg, UNHOMED_TRANSLATED) : HOOK_NEXT;
@@ -187,7 +193,6 @@ __noinline int send_synack(struct __sk_buff *skb, const struct segment *seg)
 		return leave_port_alone(seg, UNHOMED_TRANSLATED);
 	if (!skb->sk)
 		note_cookie();
-	parse_options(skb, seg, &options);
 	if (options.is_signed)
 		return deliver(UNHOMED_SIGNED);
 	clamp_mss(skb, seg, &options);

@@ -19,12 +19,14 @@ static int compare(u8 family, const __be32 *address, u8 other_family, const __be
 
 static bool config_is_sound(const struct tcprst_config *config)
 {
-	return !config->zero && !(config->flags & ~TCPRST_ALL_FLAGS) &&
+	return !memchr_inv(config->zero, 0, sizeof(config->zero)) &&
+	       !(config->flags & ~TCPRST_ALL_FLAGS) &&
+	       !(config->encapsulations & ~(TCPRST_GRE | TCPRST_GENEVE)) &&
 	       is_power_of_2(config->slots) && config->slots >= 2 &&
 	       config->slots <= TCPRST_MAX_SLOTS && config->slot < config->slots &&
 	       config->mss_ipv4 >= TCP_MIN_SND_MSS && config->mss_ipv6 >= TCP_MIN_SND_MSS &&
 	       is_family(config->tunnel_family) &&
-	       !((config->keys[0] | config->keys[1]) & htonl(TCPRST_KEY_OFFERED)) &&
+	       !((config->gre_keys[0] | config->gre_keys[1]) & htonl(TCPRST_KEY_OFFERED)) &&
 	       config->device_ifindex != LOOPBACK_IFINDEX &&
 	       config->service_count <= TCPRST_MAX_SERVICES &&
 	       config->port_set_count <= TCPRST_MAX_PORT_SETS && config->peer_count < config->slots;
@@ -121,7 +123,7 @@ void tcprst_cluster_free(struct tcprst_cluster *cluster)
 	kvfree(cluster->peers);
 	kvfree(cluster->port_sets);
 	kvfree(cluster->services);
-	kvfree(cluster);
+	kvfree_sensitive(cluster, sizeof(*cluster));
 }
 
 static bool has_port(const struct tcprst_port_set *set, u16 port)
@@ -139,6 +141,13 @@ static int locate(const void *key, const void *element)
 	return compare(flow->family, flow->service, service->family, service->last) > 0;
 }
 
+static const struct tcprst_service *find_service(const struct tcprst_cluster *cluster,
+						 const struct tcprst_flow *flow)
+{
+	return __inline_bsearch(flow, cluster->services, cluster->config.service_count,
+				sizeof(*cluster->services), locate);
+}
+
 bool tcprst_is_service(const struct tcprst_cluster *cluster, const struct tcprst_flow *flow)
 {
 	u16 port = ntohs(flow->service_port);
@@ -146,9 +155,16 @@ bool tcprst_is_service(const struct tcprst_cluster *cluster, const struct tcprst
 
 	if (!has_port(&cluster->any_port, port))
 		return false;
-	service = __inline_bsearch(flow, cluster->services, cluster->config.service_count,
-				   sizeof(*service), locate);
+	service = find_service(cluster, flow);
 	return service && has_port(&cluster->port_sets[service->port_set], port);
+}
+
+/* Without ports to go by, the address decides. */
+bool tcprst_is_for_service(const struct tcprst_cluster *cluster, const struct tcprst_segment *seg)
+{
+	if (tcprst_has_ports(seg))
+		return tcprst_is_service(cluster, &seg->flow);
+	return seg->is_later_fragment && find_service(cluster, &seg->flow);
 }
 
 const struct tcprst_peer *tcprst_find_peer(const struct tcprst_cluster *cluster,

@@ -14,8 +14,8 @@
 #error "tcprst takes spinlocks inside tracepoints, which a real-time kernel does not allow"
 #endif
 #if !defined(CONFIG_NETFILTER) || !defined(CONFIG_SYN_COOKIES) || !defined(CONFIG_TRACEPOINTS) || \
-	!defined(CONFIG_NET_SCHED) || !IS_ENABLED(CONFIG_IPV6)
-#error "tcprst needs CONFIG_NETFILTER, SYN_COOKIES, TRACEPOINTS, NET_SCHED and IPV6"
+	!defined(CONFIG_NET_SCHED) || !IS_ENABLED(CONFIG_IPV6) || !IS_ENABLED(CONFIG_NF_CONNTRACK)
+#error "tcprst needs CONFIG_NETFILTER, NF_CONNTRACK, SYN_COOKIES, TRACEPOINTS, NET_SCHED and IPV6"
 #endif
 
 #if LINUX_VERSION_CODE >= KERNEL_VERSION(6, 4, 10)

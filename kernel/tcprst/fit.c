@@ -53,6 +53,12 @@ static struct sock *find_listener(struct tcprst_node *node, const struct tcprst_
 				     (const struct in6_addr *)flow->service, port, dif, sdif);
 }
 
+bool tcprst_has_listener(struct tcprst_node *node, const struct tcprst_flow *flow,
+			 const struct sk_buff *skb)
+{
+	return find_listener(node, flow, skb);
+}
+
 /*
  * RFC 5961's test, but up to write_seq: we hold no lock, and on a short path the ACK is back before
  * the sender has advanced snd_nxt.
@@ -116,7 +122,7 @@ static bool fits_socket(struct tcprst_node *node, const struct tcprst_segment *s
 	struct tcprst_numbers numbers;
 
 	if (state == TCP_NEW_SYN_RECV)
-		return !(seg->flags & TCPHDR_ACK) ||
+		return !(seg->flags & TCPHDR_ACK) || seg->is_error ||
 		       seg->ack == READ_ONCE(tcp_rsk(inet_reqsk(sk))->snt_isn) + 1;
 	if (state == TCP_TIME_WAIT)
 		read_time_wait(tcp_twsk(sk), &numbers);
@@ -124,7 +130,7 @@ static bool fits_socket(struct tcprst_node *node, const struct tcprst_segment *s
 		read_connection(tcp_sk(sk), &numbers);
 	if (!tcprst_is_acceptable(seg, &numbers) && !tcprst_is_from_past(seg, &numbers))
 		return false;
-	if (!has_arrived)
+	if (!has_arrived || seg->is_error)
 		return true;
 	if (state != TCP_TIME_WAIT)
 		watch_high_water(node, sk, &seg->flow);
@@ -176,7 +182,7 @@ enum tcprst_fit tcprst_fit(struct tcprst_node *node, const struct tcprst_segment
 		return TCPRST_SOCKET;
 	/* Before cookies, or a duplicate of the final ACK would make the connection again. */
 	fit = tcprst_closed_fit(node, seg);
-	if (fit)
+	if (fit || seg->is_error)
 		return fit;
 	if (echoes_kernel_cookie(node, seg, skb))
 		return TCPRST_KERNEL_COOKIE;
@@ -197,7 +203,7 @@ enum tcprst_answer tcprst_judge(struct tcprst_node *node, const struct tcprst_qu
 	local_bh_disable();
 	rcu_read_lock();
 	if (tcprst_is_service(tcprst_cluster(node), &seg.flow))
-		fit = tcprst_fit(node, &seg, NULL);
+		fit = tcprst_nat_fits(node, &seg) ? TCPRST_SOCKET : tcprst_fit(node, &seg, NULL);
 	rcu_read_unlock();
 	local_bh_enable();
 	if (fit == TCPRST_SOCKET)

@@ -5,15 +5,15 @@
  *
  * Segments are judged at LOCAL_IN, when routing, DNAT and TPROXY have had their say. That is before
  * the host's input rules, to which a stray looks invalid. But IPVS and SYN proxies stand among those
- * rules, and their segments fit no socket either. So once we have met one of the two, we judge after
- * the rules, where whatever is left would really draw a reset.
+ * rules, and their segments fit no socket either. So once one of the two has taken a service's SYN, we
+ * judge after the rules, where whatever is left would really draw a reset.
+ *
+ * Two kinds of stray never come that far, and are taken before routing: fragments, and segments that
+ * DNAT is about to send to a container.
  */
 #include <linux/netfilter_ipv4.h>
-#include <net/netfilter/nf_conntrack.h>
 
 #include "tcprst.h"
-
-#define ASK (-1)	/* in place of a slot */
 
 /* Returns whether the headers are sound. The stack drops the rest by itself. */
 static bool parse(const struct sk_buff *skb, const struct nf_hook_state *state,
@@ -24,90 +24,27 @@ static bool parse(const struct sk_buff *skb, const struct nf_hook_state *state,
 
 static bool is_for_service(const struct tcprst_node *node, const struct tcprst_segment *seg)
 {
-	return seg->protocol == IPPROTO_TCP && tcprst_is_service(tcprst_cluster(node), &seg->flow);
+	return tcprst_has_ports(seg) && tcprst_is_service(tcprst_cluster(node), &seg->flow);
 }
 
-static bool is_tunnelled(const struct tcprst_node *node, const struct nf_hook_state *state)
+static bool is_from_network(const struct sk_buff *skb, const struct nf_hook_state *state)
 {
-	/* SRv6 on early releases of 6.1 comes to prerouting without a device. */
-	return state->in && state->in->ifindex == tcprst_cluster(node)->config.device_ifindex;
+	return skb->pkt_type == PACKET_HOST && state->in && !(state->in->flags & IFF_LOOPBACK);
 }
 
-/* Whether the client knows the connection by other addresses or numbers than its socket does. */
-static bool is_translated(const struct sk_buff *skb)
-{
-#if IS_ENABLED(CONFIG_NF_CONNTRACK)
-	enum ip_conntrack_info info;
-	const struct nf_conn *ct = nf_ct_get(skb, &info);
+/* The node for whose service this CPU is taking a SYN through the input rules. */
+static DEFINE_PER_CPU(const struct tcprst_node *, syn_under_way);
 
-	return ct && READ_ONCE(ct->status) & (IPS_NAT_MASK | IPS_SEQ_ADJUST);
-#else
-	return false;
-#endif
-}
-
-/* For the first packet of a virtual server that is added while we are on. */
+/*
+ * For the first packet of a virtual server that is added while we are on. IPVS has rewritten or
+ * wrapped it, so only the time shows that it was a service's.
+ */
 static void watch_for_ipvs(struct tcprst_node *node, const struct sk_buff *skb)
 {
 #if IS_ENABLED(CONFIG_IP_VS)
-	if (unlikely(skb->ipvs_property) && !READ_ONCE(node->has_met_relay))
+	if (unlikely(skb->ipvs_property) && !skb->sk && this_cpu_read(syn_under_way) == node)
 		WRITE_ONCE(node->has_met_relay, true);
 #endif
-}
-
-static bool judges_late(const struct tcprst_node *node)
-{
-	return READ_ONCE(node->has_met_relay) || READ_ONCE(node->flags) & TCPRST_F_JUDGE_LATE;
-}
-
-static bool is_reachable(const struct tcprst_node *node, u8 slot)
-{
-	return test_bit(slot, tcprst_cluster(node)->peer_slots) &&
-	       !READ_ONCE(node->down.is_down[slot]);
-}
-
-static int follow_hints(struct tcprst_node *node, const struct tcprst_segment *seg)
-{
-	u32 *announcer = tcprst_table_find(node->tables[TCPRST_TABLE_LEARNED], &seg->flow);
-	u8 slot;
-
-	if (announcer) {
-		slot = READ_ONCE(*announcer);
-		if (is_reachable(node, slot))	/* line 4 */
-			return slot;
-	}
-	slot = seg->ack >> tcprst_cluster(node)->range_bits;
-	if (seg->flags & TCPHDR_ACK && is_reachable(node, slot))	/* line 5 */
-		return slot;
-	return ASK;	/* line 6 */
-}
-
-static unsigned int divert(struct tcprst_node *node, struct sk_buff *skb,
-			   const struct tcprst_segment *seg, const struct nf_hook_state *state)
-{
-	struct tcprst_reader *reader = rcu_dereference(tcprst_net(node->net)->reader);
-	u32 flags = READ_ONCE(node->flags);
-	int slot = ASK;
-
-	if (!is_tunnelled(node, state))
-		slot = follow_hints(node, seg);
-	else if (tcprst_tunnel_offered(skb))	/* line 3 */
-		return tcprst_drop(node, TCPRST_DROPPED_OFFERED);
-	if (!reader && flags & TCPRST_F_HOLD)
-		return tcprst_drop(node, TCPRST_DROPPED_NO_DAEMON);
-	if (!reader)
-		return tcprst_deliver(node, TCPRST_DELIVERED_NO_DAEMON);
-	if (slot == ASK && !tcprst_may_ask(node, &seg->flow))
-		return tcprst_drop(node, TCPRST_DROPPED_OVER_LIMIT);
-
-	tcprst_count(node, TCPRST_QUEUED);
-	if (flags & TCPRST_F_NFQUEUE) {
-		skb->mark = slot == ASK ? TCPRST_MARK_ASK : TCPRST_MARK_FORWARD | slot;
-		return NF_QUEUE_NR((u32)tcprst_cluster(node)->config.queue_number);
-	}
-	tcprst_queue_stray(node, reader, skb, seg, slot);
-	consume_skb(skb);
-	return NF_STOLEN;
 }
 
 static unsigned int decide(struct tcprst_node *node, struct sk_buff *skb,
@@ -115,7 +52,7 @@ static unsigned int decide(struct tcprst_node *node, struct sk_buff *skb,
 {
 	enum tcprst_fit fit;
 
-	if (skb->pkt_type != PACKET_HOST || state->in->flags & IFF_LOOPBACK)
+	if (!is_from_network(skb, state))
 		return NF_ACCEPT;
 	if (seg->flags & TCPHDR_SYN)	/* line 1 */
 		return tcprst_deliver(node, TCPRST_DELIVERED_SYN);
@@ -127,16 +64,15 @@ static unsigned int decide(struct tcprst_node *node, struct sk_buff *skb,
 		return tcprst_deliver(node, TCPRST_DELIVERED_JUST_CLOSED);
 	if (fit == TCPRST_OUR_COOKIE)
 		return NF_ACCEPT;
-	if (is_translated(skb))
+	if (tcprst_nat_applies(skb))
 		return tcprst_deliver(node, TCPRST_DELIVERED_TRANSLATED);
 	if (fit == TCPRST_STRAGGLER)
 		return tcprst_drop(node, TCPRST_DROPPED_STRAGGLER);
 	if (fit == TCPRST_EARLY)
 		return tcprst_drop(node, TCPRST_DROPPED_HANDSHAKE_EARLY);
-	/* Only a first fragment has an ACK number, so the others could not follow it. */
-	if (seg->fragment)
+	if (seg->fragment)	/* the others have stayed here */
 		return tcprst_deliver(node, TCPRST_DELIVERED_FRAGMENT);
-	return divert(node, skb, seg, state);
+	return tcprst_divert(node, skb, seg, tcprst_way_of_stray(node, skb, seg));
 }
 
 /* Like NF_ACCEPT, but at once and past any later hook. */
@@ -148,15 +84,41 @@ unsigned int tcprst_hand_to_stack(struct sk_buff *skb, const struct nf_hook_stat
 	return NF_STOLEN;
 }
 
-/* The GRE device unwraps whatever has its key, by any way, and the host might route it on. */
+static bool may_be_fragment(const struct sk_buff *skb, const struct nf_hook_state *state)
+{
+	if (state->pf == NFPROTO_IPV4)
+		return ip_is_fragment(ip_hdr(skb));
+	return ipv6_ext_hdr(ipv6_hdr(skb)->nexthdr);
+}
+
 static unsigned int before_routing(void *priv, struct sk_buff *skb,
 				   const struct nf_hook_state *state)
 {
 	struct tcprst_node *node = priv;
+	struct tcprst_segment seg;
 
-	if (is_tunnelled(node, state) && !tcprst_tunnel_admitted(tcprst_cluster(node), skb))
-		return tcprst_drop(node, TCPRST_DROPPED_TUNNEL_STRANGER);
+	/* SRv6 on early releases of 6.1 comes here without a device. */
+	if (state->in && state->in->ifindex == tcprst_cluster(node)->config.device_ifindex) {
+		unsigned int verdict = tcprst_tunnel_leave(node, skb, state);
+
+		if (verdict != NF_ACCEPT)
+			return verdict;
+	}
+	if (may_be_fragment(skb, state) && is_from_network(skb, state) && parse(skb, state, &seg) &&
+	    seg.fragment)
+		return tcprst_meet_fragment(node, skb, &seg);
 	return NF_ACCEPT;
+}
+
+static unsigned int after_dnat(void *priv, struct sk_buff *skb, const struct nf_hook_state *state)
+{
+	struct tcprst_node *node = priv;
+	struct tcprst_segment seg;
+
+	if (!tcprst_nat_applies(skb) || !is_from_network(skb, state) || !parse(skb, state, &seg) ||
+	    !tcprst_nat_is_stray(skb, &seg) || !is_for_service(node, &seg))
+		return NF_ACCEPT;
+	return tcprst_divert(node, skb, &seg, tcprst_way_of_stray(node, skb, &seg));
 }
 
 static unsigned int before_input(void *priv, struct sk_buff *skb,
@@ -165,23 +127,29 @@ static unsigned int before_input(void *priv, struct sk_buff *skb,
 	struct tcprst_node *node = priv;
 	struct tcprst_segment seg;
 
+	this_cpu_write(syn_under_way, NULL);
 	if (!parse(skb, state, &seg))
 		return NF_ACCEPT;
-	if (seg.protocol == IPPROTO_GRE)
+	if (seg.protocol == IPPROTO_GRE || seg.protocol == IPPROTO_UDP)
 		return tcprst_tunnel_receive(node, skb, &seg, state);
-	if (!is_for_service(node, &seg) || judges_late(node))
+	if (!is_for_service(node, &seg))
 		return NF_ACCEPT;
+	if (tcprst_judges_late(node))
+		return tcprst_deliver(node, TCPRST_JUDGED_LATE);
+	if (seg.flags & TCPHDR_SYN)
+		this_cpu_write(syn_under_way, node);
 	return decide(node, skb, &seg, state);
 }
 
 static unsigned int after_input(void *priv, struct sk_buff *skb, const struct nf_hook_state *state)
 {
 	struct tcprst_node *node = priv;
-	bool late = judges_late(node);
+	bool late = tcprst_judges_late(node);
 	struct tcprst_segment seg;
 	u16 mss;
 
 	watch_for_ipvs(node, skb);
+	this_cpu_write(syn_under_way, NULL);
 	if ((!late && !tcprst_cookies_outstanding(node)) || !parse(skb, state, &seg) ||
 	    !is_for_service(node, &seg))
 		return NF_ACCEPT;
@@ -212,11 +180,25 @@ static unsigned int before_output(void *priv, struct sk_buff *skb,
 	return NF_ACCEPT;
 }
 
+static unsigned int after_snat(void *priv, struct sk_buff *skb, const struct nf_hook_state *state)
+{
+	struct tcprst_node *node = priv;
+	struct tcprst_segment seg;
+
+	if (!tcprst_nat_applies(skb) || !parse(skb, state, &seg) || seg.fragment ||
+	    (seg.flags & (TCPHDR_SYN | TCPHDR_ACK)) != (TCPHDR_SYN | TCPHDR_ACK))
+		return NF_ACCEPT;
+	tcprst_reverse(&seg.flow);
+	return is_for_service(node, &seg) ? tcprst_clamp_translated(node, skb, &seg) : NF_ACCEPT;
+}
+
 static const struct nf_hook_ops hooks_of_a_family[] = {
 	{ .hook = before_routing, .hooknum = NF_INET_PRE_ROUTING, .priority = NF_IP_PRI_FIRST },
+	{ .hook = after_dnat, .hooknum = NF_INET_PRE_ROUTING, .priority = NF_IP_PRI_NAT_DST + 1 },
 	{ .hook = before_input, .hooknum = NF_INET_LOCAL_IN, .priority = NF_IP_PRI_FIRST },
 	{ .hook = after_input, .hooknum = NF_INET_LOCAL_IN, .priority = NF_IP_PRI_LAST },
 	{ .hook = before_output, .hooknum = NF_INET_LOCAL_OUT, .priority = NF_IP_PRI_FIRST },
+	{ .hook = after_snat, .hooknum = NF_INET_POST_ROUTING, .priority = NF_IP_PRI_NAT_SRC + 1 },
 };
 
 int tcprst_hooks_register(struct tcprst_node *node)

@@ -47,6 +47,21 @@ static void clamp_mss(struct tcprst_node *node, struct sk_buff *skb, struct tcph
 	tcprst_count(node, TCPRST_MSS_CLAMPED);
 }
 
+/* For a SYN-ACK that NAT has rewritten. Its sender's numbers are out of our reach. */
+unsigned int tcprst_clamp_translated(struct tcprst_node *node, struct sk_buff *skb,
+				     const struct tcprst_segment *synack)
+{
+	__be16 *mss = NULL;
+	struct tcphdr *th;
+
+	if (!skb_ensure_writable(skb, synack->l4 + synack->header_length)) {
+		th = (struct tcphdr *)(skb->data + synack->l4);
+		if (find_mss(th, &mss))
+			clamp_mss(node, skb, th, mss, synack->flow.family);
+	}
+	return tcprst_deliver(node, TCPRST_UNHOMED_TRANSLATED);
+}
+
 /* For a socket that has sent nothing, and that nobody else can use yet. */
 void tcprst_set_isn(struct sock *sk, u32 isn)
 {

@@ -1,10 +1,22 @@
 // SPDX-License-Identifier: GPL-2.0-only
-/* IP and TCP headers, read by the rules of anycastd/core/segment.py. */
+/* IP, TCP and ICMP headers, read by the rules of anycastd/core/segment.py. */
+#include <linux/icmp.h>
 #include <net/ipv6.h>
 
 #include "tcprst.h"
 
-#define MAX_EXTENSION_HEADERS 4
+#define MAX_EXTENSION_HEADERS	4
+#define ERROR_HEADER_LENGTH	8
+#define TCP_FLAGS_AT		13
+
+#define ERRORS_IPV4	(BIT(ICMP_DEST_UNREACH) | BIT(ICMP_TIME_EXCEEDED) | BIT(ICMP_PARAMETERPROB))
+#define ERRORS_IPV6	GENMASK(ICMPV6_PARAMPROB, ICMPV6_DEST_UNREACH)
+
+struct quoted_tcp {
+	__be16 source;
+	__be16 dest;
+	__be32 seq;
+};
 
 static const void *peek(const struct sk_buff *skb, unsigned int at, unsigned int end, int size,
 			void *buffer)
@@ -36,6 +48,8 @@ static int parse_ipv4(const struct sk_buff *skb, unsigned int at, unsigned int e
 	seg->fragment = ip_is_fragment(ip);
 	if (!(ip->frag_off & htons(IP_OFFSET)))
 		seg->protocol = ip->protocol;
+	else
+		seg->is_later_fragment = ip->protocol == IPPROTO_TCP;
 	return 0;
 }
 
@@ -59,8 +73,11 @@ static void skip_extensions(const struct sk_buff *skb, u8 protocol, struct tcprs
 			return;
 		if (protocol == NEXTHDR_FRAGMENT) {
 			seg->fragment = true;
-			if (header->frag_off & htons(IP6_OFFSET))
+			if (header->frag_off & htons(IP6_OFFSET)) {
+				seg->is_later_fragment = header->nexthdr == NEXTHDR_TCP ||
+							 header->nexthdr == NEXTHDR_DEST;
 				return;
+			}
 			seg->l4 += sizeof(*header);
 		} else {
 			seg->l4 += ipv6_optlen((const struct ipv6_opt_hdr *)header);
@@ -111,20 +128,65 @@ static int parse_tcp(const struct sk_buff *skb, struct tcprst_segment *seg)
 	return seg->l4 + seg->header_length > seg->end ? -ENODATA : 0;
 }
 
+static int parse_ip(const struct sk_buff *skb, unsigned int at, unsigned int end, u8 family,
+		    struct tcprst_segment *seg)
+{
+	memset(seg, 0, sizeof(*seg));
+	seg->flow.family = family;
+	seg->protocol = NEXTHDR_NONE;
+	return family == 4 ? parse_ipv4(skb, at, end, seg) : parse_ipv6(skb, at, end, seg);
+}
+
+/* From this offset in the IP packet's payload. Returns whether it has so many bytes. */
+bool tcprst_read(const struct sk_buff *skb, const struct tcprst_segment *seg, unsigned int offset,
+		 void *to, size_t size)
+{
+	return seg->l4 + offset + size <= seg->end && !skb_copy_bits(skb, seg->l4 + offset, to, size);
+}
+
+/*
+ * An error about a segment of ours stands for the client's ACK of that segment: it has the same
+ * flow, and the quoted sequence number for its ACK number.
+ */
+static void read_error(const struct sk_buff *skb, struct tcprst_segment *seg)
+{
+	struct tcprst_segment quote;
+	struct quoted_tcp tcp;
+	u8 type, flags;
+
+	if (!tcprst_read(skb, seg, 0, &type, sizeof(type)) || type >= 32 ||
+	    !(BIT(type) & (seg->flow.family == 4 ? ERRORS_IPV4 : ERRORS_IPV6)) ||
+	    parse_ip(skb, seg->l4 + ERROR_HEADER_LENGTH, seg->end, seg->flow.family, &quote) ||
+	    quote.protocol != IPPROTO_TCP ||
+	    memcmp(quote.flow.client, seg->flow.service, sizeof(seg->flow.service)))
+		return;
+	quote.end = seg->end;
+	if (!tcprst_read(skb, &quote, 0, &tcp, sizeof(tcp)))
+		return;
+	/* A flood of forged SYNs draws a flood of errors about their answers, which no owner needs. */
+	if (tcprst_read(skb, &quote, TCP_FLAGS_AT, &flags, sizeof(flags)) &&
+	    flags & (TCPHDR_SYN | TCPHDR_RST))
+		return;
+	memcpy(seg->flow.client, quote.flow.service, sizeof(seg->flow.client));
+	seg->flow.client_port = tcp.dest;
+	seg->flow.service_port = tcp.source;
+	seg->ack = ntohl(tcp.seq);
+	seg->flags = TCPHDR_ACK;
+	seg->is_error = true;
+}
+
 /* Of the packet between two offsets. Returns -ENODATA if it is cut, or -EBADMSG. */
 int tcprst_parse(const struct sk_buff *skb, unsigned int at, unsigned int end, u8 family,
 		 struct tcprst_segment *seg)
 {
-	int err;
+	int err = parse_ip(skb, at, end, family, seg);
 
-	memset(seg, 0, sizeof(*seg));
-	seg->flow.family = family;
-	seg->protocol = NEXTHDR_NONE;
-	err = family == 4 ? parse_ipv4(skb, at, end, seg) : parse_ipv6(skb, at, end, seg);
 	if (err)
 		return err;
 	if (seg->end > end)
 		return -ENODATA;
+	if (seg->protocol == (family == 4 ? IPPROTO_ICMP : IPPROTO_ICMPV6) && !seg->fragment)
+		read_error(skb, seg);
 	return seg->protocol == IPPROTO_TCP ? parse_tcp(skb, seg) : 0;
 }
 

@@ -145,17 +145,18 @@ static unsigned int copy_link_header(const struct sk_buff *skb, u8 *to)
 	return length;
 }
 
-/* A slot below 0 is none. Afterwards the packet is only fit to be freed. */
+/* Afterwards the packet is only fit to be freed. */
 void tcprst_queue_stray(struct tcprst_node *node, struct tcprst_reader *reader,
-			struct sk_buff *skb, const struct tcprst_segment *seg, int slot)
+			struct sk_buff *skb, const struct tcprst_segment *seg, unsigned int way)
 {
 	struct sk_buff *segments, *each, *next;
 	u8 link[MAX_LINK_HEADER];
 	unsigned int link_length = copy_link_header(skb, link);
 	const struct tcprst_record header = {
 		.type = TCPRST_RECORD_STRAY,
-		.flags = slot < 0 ? 0 : TCPRST_R_FORWARD,
-		.slot = max(slot, 0),
+		.flags = (way == TCPRST_WAY_ASK ? 0 : TCPRST_R_FORWARD) |
+			 (seg->is_translated ? TCPRST_R_TRANSLATED : 0),
+		.slot = way == TCPRST_WAY_ASK ? 0 : way,
 		.ifindex = skb->dev->ifindex,
 		.ip_offset = link_length,
 		.tcp_offset = link_length + seg->l4,

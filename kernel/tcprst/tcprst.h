@@ -10,16 +10,22 @@
 
 #include <linux/netfilter.h>
 #include <linux/siphash.h>
+#include <linux/udp.h>
 
 #include "compat.h"
 #include "uapi.h"
 
-#define TCPRST_HOOKS		8
+#define TCPRST_HOOKS		12
 #define TCPRST_PREFIX_BUCKETS	4096
+#define TCPRST_FRAGMENTERS	16384
 #define TCPRST_MAX_WINDOW	65535	/* unscaled, as in a SYN-ACK */
 #define TCPRST_KEY_OFFERED	1	/* the lowest bit of a GRE key */
 #define TCPRST_ALL_FLAGS	(TCPRST_F_HOLD | TCPRST_F_NFQUEUE | TCPRST_F_NO_HOMING | \
 				 TCPRST_F_JUDGE_LATE)
+
+/* Where a packet goes is a peer's slot, or one of these. */
+#define TCPRST_WAY_LOCAL	TCPRST_MAX_SLOTS
+#define TCPRST_WAY_ASK		(TCPRST_MAX_SLOTS + 1)
 
 struct tcprst_closed_set;
 struct tcprst_reader;
@@ -51,6 +57,7 @@ struct tcprst_node {
 	struct tcprst_answers answers;
 	struct nf_hook_ops hooks[TCPRST_HOOKS];
 	atomic64_t throttle[TCPRST_PREFIX_BUCKETS + 1];
+	atomic64_t last_ways[TCPRST_FRAGMENTERS];
 };
 
 struct tcprst_net {
@@ -69,7 +76,39 @@ struct tcprst_segment {
 	u8 flags;	/* TCP's, but without ACK if there is no ACK number */
 	u8 header_length;
 	bool fragment;
+	bool is_later_fragment;	/* of a segment */
+	bool is_error;	/* see packet.c */
+	bool is_translated;	/* the packet no longer has the flow's service address and port */
 };
+
+struct tcprst_gre {
+	__be16 flags;
+	__be16 ethertype;
+	__be32 key;
+};
+
+/* With UDP's header. */
+struct tcprst_geneve {
+	struct udphdr udp;
+	u8 option_words;
+	u8 flags;
+	__be16 ethertype;
+	__be32 vni;
+	__be16 option_class;
+	u8 option_type;
+	u8 tag_words;
+	__le64 tag;
+} __packed;
+
+/* What a Geneve tag vouches for. */
+struct tcprst_vouched {
+	struct tcprst_flow flow;
+	__be32 ack;
+	u8 from, to;	/* slots */
+	u8 option_type;
+	u8 zero;
+	u8 probe_kind;
+} __aligned(SIPHASH_ALIGNMENT);
 
 /* Both ends are included. */
 struct tcprst_span {
@@ -113,6 +152,16 @@ static inline unsigned int tcprst_drop(struct tcprst_node *node, enum tcprst_cou
 static inline const struct tcprst_cluster *tcprst_cluster(const struct tcprst_node *node)
 {
 	return rcu_dereference(node->cluster);
+}
+
+static inline bool tcprst_judges_late(const struct tcprst_node *node)
+{
+	return READ_ONCE(node->has_met_relay) || READ_ONCE(node->flags) & TCPRST_F_JUDGE_LATE;
+}
+
+static inline bool tcprst_has_ports(const struct tcprst_segment *seg)
+{
+	return seg->protocol == IPPROTO_TCP || seg->is_error;
 }
 
 static inline u32 tcprst_start_mask(const struct tcprst_cluster *cluster)
@@ -163,6 +212,7 @@ bool tcprst_closed_needs_no_reset(struct tcprst_node *node, const struct tcprst_
 struct tcprst_cluster *tcprst_cluster_from_user(const void __user *from);
 void tcprst_cluster_free(struct tcprst_cluster *cluster);
 bool tcprst_is_service(const struct tcprst_cluster *cluster, const struct tcprst_flow *flow);
+bool tcprst_is_for_service(const struct tcprst_cluster *cluster, const struct tcprst_segment *seg);
 const struct tcprst_peer *tcprst_find_peer(const struct tcprst_cluster *cluster,
 					   const __be32 *address);
 
@@ -181,11 +231,31 @@ void tcprst_on_congestion_state(void *unused, struct sock *sk, const u8 state);
 /* device.c */
 extern struct miscdevice tcprst_device;
 
+/* divert.c */
+unsigned int tcprst_way_of_stray(struct tcprst_node *node, const struct sk_buff *skb,
+				 const struct tcprst_segment *seg);
+unsigned int tcprst_divert(struct tcprst_node *node, struct sk_buff *skb,
+			   const struct tcprst_segment *seg, unsigned int way);
+
 /* fit.c */
+bool tcprst_has_listener(struct tcprst_node *node, const struct tcprst_flow *flow,
+			 const struct sk_buff *skb);
 enum tcprst_fit tcprst_fit(struct tcprst_node *node, const struct tcprst_segment *seg,
 			   struct sk_buff *skb);
 enum tcprst_answer tcprst_judge(struct tcprst_node *node, const struct tcprst_question *question);
 void tcprst_on_socket_state(void *unused, const struct sock *sk, const int old, const int new);
+
+/* fragments.c */
+unsigned int tcprst_meet_fragment(struct tcprst_node *node, struct sk_buff *skb,
+				  const struct tcprst_segment *seg);
+
+/* geneve.c */
+bool tcprst_geneve_is_ours(const struct tcprst_geneve *geneve);
+bool tcprst_geneve_is_offered(const struct tcprst_geneve *geneve);
+int tcprst_geneve_key(const struct tcprst_config *config, const struct tcprst_geneve *geneve,
+		      const struct tcprst_vouched *vouched);
+void tcprst_geneve_turn_round(const struct tcprst_config *config, struct tcprst_geneve *geneve,
+			      const struct tcprst_vouched *answer, int key);
 
 /* hooks.c */
 int tcprst_hooks_register(struct tcprst_node *node);
@@ -195,6 +265,8 @@ unsigned int tcprst_hand_to_stack(struct sk_buff *skb, const struct nf_hook_stat
 /* isn.c */
 unsigned int tcprst_home(struct tcprst_node *node, struct sk_buff *skb,
 			 const struct tcprst_segment *synack);
+unsigned int tcprst_clamp_translated(struct tcprst_node *node, struct sk_buff *skb,
+				     const struct tcprst_segment *synack);
 void tcprst_set_isn(struct sock *sk, u32 isn);
 
 /* main.c */
@@ -202,12 +274,28 @@ struct tcprst_net *tcprst_net(const struct net *net);
 int tcprst_configure(struct net *net, struct tcprst_cluster *cluster);
 void tcprst_clear(struct net *net);
 
+/* nat.c */
+bool tcprst_nat_applies(const struct sk_buff *skb);
+bool tcprst_nat_fits(struct tcprst_node *node, const struct tcprst_segment *seg);
+bool tcprst_nat_is_stray(const struct sk_buff *skb, struct tcprst_segment *seg);
+int tcprst_nat_undo(struct sk_buff *skb, const struct tcprst_segment *seg);
+
 /* packet.c */
 int tcprst_parse(const struct sk_buff *skb, unsigned int at, unsigned int end, u8 family,
 		 struct tcprst_segment *seg);
+bool tcprst_read(const struct sk_buff *skb, const struct tcprst_segment *seg, unsigned int offset,
+		 void *to, size_t size);
 void tcprst_replace(struct sk_buff *skb, const struct tcprst_segment *seg, size_t at, u32 number);
 void tcprst_reverse(struct tcprst_flow *flow);
 void tcprst_socket_flow(const struct sock *sk, struct tcprst_flow *flow);
+
+/* probe.c */
+unsigned int tcprst_meet_gre_probe(struct tcprst_node *node, struct sk_buff *skb,
+				   const struct tcprst_segment *outer, struct tcprst_gre *gre,
+				   u8 slot);
+unsigned int tcprst_meet_geneve_probe(struct tcprst_node *node, struct sk_buff *skb,
+				      const struct tcprst_segment *outer,
+				      struct tcprst_geneve *geneve, u8 slot);
 
 /* queue.c */
 struct tcprst_reader *tcprst_reader_create(void);
@@ -215,7 +303,7 @@ void tcprst_reader_free(struct tcprst_reader *reader);
 ssize_t tcprst_reader_read(struct tcprst_reader *reader, char __user *to, size_t room, bool wait);
 __poll_t tcprst_reader_poll(struct tcprst_reader *reader, struct file *file, poll_table *table);
 void tcprst_queue_stray(struct tcprst_node *node, struct tcprst_reader *reader,
-			struct sk_buff *skb, const struct tcprst_segment *seg, int slot);
+			struct sk_buff *skb, const struct tcprst_segment *seg, unsigned int way);
 void tcprst_queue_event(struct tcprst_node *node, enum tcprst_record_type type,
 			const struct tcprst_flow *flow);
 
@@ -237,7 +325,9 @@ bool tcprst_may_ask(struct tcprst_node *node, const struct tcprst_flow *flow);
 unsigned int tcprst_tunnel_receive(struct tcprst_node *node, struct sk_buff *skb,
 				   const struct tcprst_segment *outer,
 				   const struct nf_hook_state *state);
-bool tcprst_tunnel_admitted(const struct tcprst_cluster *cluster, const struct sk_buff *skb);
+unsigned int tcprst_tunnel_leave(struct tcprst_node *node, struct sk_buff *skb,
+				 const struct nf_hook_state *state);
+bool tcprst_is_tunnelled(const struct tcprst_node *node, const struct sk_buff *skb);
 bool tcprst_tunnel_offered(const struct sk_buff *skb);
 
 #endif

@@ -66,7 +66,11 @@ struct tcprst_peer {
 
 /* The marks of strays in NFQUEUE. */
 #define TCPRST_MARK_ASK		0xac7c0000
+#define TCPRST_MARK_TRANSLATED	1		/* beside it: as TCPRST_R_TRANSLATED */
 #define TCPRST_MARK_FORWARD	0xac7c0100	/* and the slot */
+
+#define TCPRST_GRE		(1U << 0)
+#define TCPRST_GENEVE		(1U << 1)
 
 struct tcprst_config {
 	__u32 version;		/* EPROTO unless it is TCPRST_VERSION */
@@ -76,12 +80,15 @@ struct tcprst_config {
 	__u16 mss_ipv4;		/* the most that a service's SYN-ACK may offer */
 	__u16 mss_ipv6;
 	__be32 local[4];	/* the tunnel's end at this node */
-	__be32 keys[2];		/* that peers may send with; the lowest bit is 0 */
+	__be32 gre_keys[2];	/* that peers may send with; the lowest bit is 0 */
+	__u8 geneve_keys[2][16];
 	__be32 device_key;	/* of the GRE device that unwraps what we let through */
 	__u32 device_ifindex;
 	__u8 tunnel_family;
-	__u8 zero;
+	__u8 encapsulations;	/* that are accepted */
+	__be16 geneve_port;
 	__u16 queue_number;
+	__u8 zero[6];
 	__u32 service_count;
 	__u32 port_set_count;
 	__u32 peer_count;
@@ -108,7 +115,7 @@ enum tcprst_counter {
 	TCPRST_DELIVERED_JUST_CLOSED,
 	TCPRST_DELIVERED_TRANSLATED,
 	TCPRST_DELIVERED_FRAGMENT,
-	TCPRST_DELIVERED_OTHER_GRE,
+	TCPRST_DELIVERED_OTHER_TUNNEL,
 	TCPRST_DELIVERED_NO_DAEMON,
 	TCPRST_TUNNEL_RECEIVED,
 	TCPRST_QUEUED,
@@ -138,6 +145,9 @@ enum tcprst_counter {
 	TCPRST_CLOSE_EVENTS,
 	TCPRST_EVENTS_LOST,
 	TCPRST_ANNOUNCEMENTS_REFUSED,
+	TCPRST_STRAY_ERRORS,
+	TCPRST_STRAY_FRAGMENTS,
+	TCPRST_JUDGED_LATE,
 	__TCPRST_COUNTERS
 };
 
@@ -145,7 +155,10 @@ struct tcprst_counters {
 	__u64 values[TCPRST_MAX_COUNTERS];
 };
 
-/* By slot: how many probes it has answered, small ones and those of full size. */
+/*
+ * By slot: how many probes it has answered, small ones and padded ones. Of those, the count is in
+ * the high half, and the length of the last in the low.
+ */
 struct tcprst_answers {
 	__u32 counts[TCPRST_MAX_SLOTS][2];
 };
@@ -174,7 +187,7 @@ enum tcprst_answer {
 
 enum tcprst_table_id {
 	TCPRST_TABLE_ANNOUNCED,	/* each value is 0, or 1 after the close event */
-	TCPRST_TABLE_LEARNED,	/* each value is a slot */
+	TCPRST_TABLE_LEARNED,	/* each value is a slot; our own stands for the local stack */
 	__TCPRST_TABLES
 };
 
@@ -205,6 +218,7 @@ enum tcprst_record_type {
 };
 
 #define TCPRST_R_FORWARD	(1U << 0)	/* to `slot`; without this flag, ask */
+#define TCPRST_R_TRANSLATED	(1U << 1)	/* NAT here would have taken it elsewhere */
 
 /*
  * A read returns as many whole records as fit. If not even one does, it fails with EMSGSIZE and
@@ -216,9 +230,9 @@ struct tcprst_record {
 	__u8 flags;
 	__u8 slot;
 	__u32 data_length;
-	__u32 ifindex;		/* by which a stray came in */
+	__u32 ifindex;		/* by which a stray came in, or seems to have if tunnelled */
 	__u16 ip_offset;	/* in the data; the link header, if there is one, comes before */
-	__u16 tcp_offset;
+	__u16 tcp_offset;	/* or that of an ICMP error, or of a later fragment's data */
 	__u32 zero;
 	__u8 data[];
 };

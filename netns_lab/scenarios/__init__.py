@@ -3,10 +3,21 @@
 The same story must fail in a control and hold with the product.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from netns_lab.scenarios import dead, junk, lasting, paths
+from netns_lab.product import PORTS
+from netns_lab.scenarios import (
+    applications,
+    chaos,
+    dead,
+    hosts,
+    junk,
+    lasting,
+    networks,
+    packets,
+    paths,
+)
 from netns_lab.stage import Stage
 from netns_lab.traffic import Tally
 
@@ -15,6 +26,7 @@ from netns_lab.traffic import Tally
 class Scenario:
     play: Callable[[Stage], Iterator[Tally]]
     slots: int | None = None
+    ports: Sequence[int] = PORTS
     # Stock Linux resets dead connections too. There the control is the hooks, with nobody to ask.
     control_has_hooks: bool = False
 
@@ -40,5 +52,14 @@ SCENARIOS = {
         Scenario(dead.dead_owner, slots=256, control_has_hooks=True),
         Scenario(dead.port_reuse, slots=256),
         Scenario(junk.junk_flood),
+        Scenario(networks.path_mtu, slots=256),
+        Scenario(networks.tunnel_mtu),
+        Scenario(networks.no_gre),
+        Scenario(hosts.firewall, slots=256),
+        Scenario(hosts.container),
+        Scenario(hosts.interfaces),
+        Scenario(packets.odd_packets),
+        Scenario(applications.applications, ports=applications.PORTS),
+        Scenario(chaos.chaos, slots=256),
     )
 }

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from netns_lab import paced, servers
 from netns_lab.host import Host, wait_until
+from netns_lab.pairs import Pair, connected
 from netns_lab.product import RESET_HOLD
 from netns_lab.scale import patience, scaled
 from netns_lab.scenarios.lasting import PAST_RANGE
@@ -17,7 +18,6 @@ from netns_lab.stage import Stage
 from netns_lab.topology import FAMILIES, VIP, Lab
 from netns_lab.traffic import MIB, PATIENCE, Tally, forget
 
-_AF = {4: socket.AF_INET, 6: socket.AF_INET6}
 _EACH = 10  # short connections of each family, beside one that is announced
 # Linux retransmits after about 0.2, 0.4, 0.8, 1.6, 3.3, 6.6 and 13 s.
 _HOLD_AND_A_RETRANSMISSION = scaled(8.0, emulated=15.0)
@@ -25,8 +25,6 @@ _REUSING = {
     paced.Download: scaled(2 * PAST_RANGE, emulated=PAST_RANGE),
     paced.Upload: scaled(2 * PAST_RANGE, emulated=MIB),
 }
-
-Pair = tuple[socket.socket, socket.socket]  # the client's end and the server's
 
 
 def stale_client(stage: Stage) -> Iterator[Tally]:
@@ -84,14 +82,8 @@ def _connections(lab: Lab, owner: Host) -> Iterator[list[Pair]]:
     pairs = []
     with contextlib.ExitStack() as stack:
         for family in FAMILIES:
-            address = (VIP[family], servers.GREETER_PORT)
-            with owner.entered():
-                listener = stack.enter_context(socket.create_server(address, family=_AF[family]))
-            listener.settimeout(PATIENCE)
             for size in (PAST_RANGE, *[100] * _EACH):
-                with lab.client.entered():
-                    client = stack.enter_context(socket.create_connection(address, PATIENCE))
-                pairs.append((client, stack.enter_context(listener.accept()[0])))
+                pairs.append(stack.enter_context(connected(lab, owner, family)))
                 _converse(*pairs[-1], size)
         yield pairs
 

@@ -27,8 +27,8 @@ _TRANSFERS = scaled(
 )
 
 # RFC 2544's and RFC 5180's networks for benchmarks. The router notes each segment's sequence
-# number as it crosses in GRE; the offsets, in bits from the GRE header, are those of the inner
-# source address and of that number.
+# number as it crosses in the tunnel; the offsets, in bits from the GRE or UDP header, are those of
+# the inner source address and of that number.
 _ROUTER_RULES = """
 table inet junk {
     counter resets {}
@@ -43,11 +43,16 @@ table inet junk {
         @th,16,16 0x0800 @th,160,16 0xc612 meta mark set @th,256,32 jump note
         @th,16,16 0x86dd @th,128,32 0x20010002 meta mark set @th,416,32 jump note
     }
+    chain unwrap_geneve {
+        @th,80,16 0x0800 @th,320,16 0xc612 meta mark set @th,416,32 jump note
+        @th,80,16 0x86dd @th,288,32 0x20010002 meta mark set @th,576,32 jump note
+    }
     chain watch {
         type filter hook prerouting priority raw - 1;
         ip daddr 198.18.0.0/15 counter name resets drop
         ip6 daddr 2001:2::/32 counter name resets drop
         meta l4proto gre jump unwrap
+        udp dport 6081 jump unwrap_geneve
     }
 }
 """

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from anycastd.config import Config, Node
 from anycastd.core import gre
 from anycastd.core.services import Service
+from anycastd.core.tunnel import End, Tunnel
 from anycastd.datapath import libbpf
 from anycastd.datapath.interface import Role
 from anycastd.datapath.network import Network
@@ -29,12 +30,30 @@ SERVICES = (
 )
 
 
-def make_role(outer, slots=16):
+def make_role(outer, slots=16, name="n1", **settings):
     """The node has slot 1; its peers have the first slot and, unless that is 1, the last."""
     network = "10.9.0." if outer == 4 else "2001:db8:9::"
     nodes = [Node(f"n{s}", s, ip_address(f"{network}{s % 200 + 1}")) for s in {1, 0, slots - 1}]
-    config = Config(SERVICES, tuple(nodes), Path(), SECRETS, slots=slots)
-    return Role(config, config.node("n1"), Path())
+    config = Config(SERVICES, tuple(nodes), Path(), SECRETS, slots=slots, **settings)
+    return Role(config, config.node(name), Path())
+
+
+def ends(role, slot=0):
+    """The node's, and a peer's."""
+    return [End(node.address.packed, node.slot) for node in (role.node, role.peers[slot])]
+
+
+def to_peer(role, packet, slot):
+    local, peer = ends(role, slot)
+    return Tunnel(role.config.encapsulation, SECRETS[0], local, 6081).wrap(packet, peer)
+
+
+def peers_tunnel(role, secret=SECRETS[0], encapsulation=None):
+    return Tunnel(encapsulation or role.config.encapsulation, secret, ends(role)[1], 6081)
+
+
+def from_peer(role, packet, *, offered=False, **how):
+    return peers_tunnel(role, **how).wrap(bytes(packet), ends(role)[0], offered=offered)
 
 
 class Result(NamedTuple):
@@ -45,11 +64,11 @@ class Result(NamedTuple):
 
 
 class Bench:
-    def __init__(self, host, outer, *, slots=16, daemon_forwards=False):
+    def __init__(self, host, outer, *, slots=16, daemon_forwards=False, **settings):
         self.host = host
-        self.role = make_role(outer, slots)
+        self.role = make_role(outer, slots, **settings)
         self.local = self.role.node.address
-        self.peer = self.role.peers[0].address
+        self.peer = self.role.peers[min(self.role.peers)].address
         with host.entered():
             self.programs = Programs(
                 self.role, daemon_forwards=daemon_forwards, has_conntrack=True, running={}
@@ -71,7 +90,6 @@ class Bench:
         options = libbpf.RunOptions(
             size=ctypes.sizeof(libbpf.RunOptions),
             flags=flags,
-            repeat=times,
             data_in=frame,
             size_in=len(frame),
             data_out=ctypes.addressof(output),
@@ -81,5 +99,6 @@ class Bench:
         )
         with self.host.entered():
             program = self.programs.by_hook[libbpf.TCX_INGRESS]
-            libbpf.call("bpf_prog_test_run_opts", program.fd, ctypes.byref(options))
+            for _ in range(times):  # the kernel's own repeat would reuse what we have changed
+                libbpf.call("bpf_prog_test_run_opts", program.fd, ctypes.byref(options))
         return Result(options.verdict, output.raw[14 : options.size_out], set(), context[2])

@@ -7,7 +7,7 @@ import sockets
 from hypothesis import strategies as st
 from scapy.layers.inet import TCP, IPOption_NOP
 from scapy.layers.inet6 import IPv6ExtHdrDestOpt, IPv6ExtHdrFragment, IPv6ExtHdrRouting
-from wire import PUPPET, ip
+from wire import PUPPET, icmp_error, ip
 
 from anycastd.core.decision import decide
 from anycastd.core.ranges import SPACE, Span
@@ -49,7 +49,18 @@ def packets(draw):
         flags=draw(st.sampled_from([0x10, 0x10, 0x18, 0x11, 0x04, 0x14]) | st.integers(0, 255)),
         options=[("NOP", None)] * draw(st.sampled_from([0, 12, 40])),
     )
-    return family, bytes(network / header / draw(st.binary(max_size=30)))
+    if draw(st.integers(0, 4)):
+        return family, bytes(network / header / draw(st.binary(max_size=30)))
+
+    # An error about the server's segment that this one would have acknowledged.
+    service, quoted = network.dst, network / header
+    quoted.src, quoted.dst = quoted.dst, quoted.src
+    tcp = quoted[TCP]
+    tcp.sport, tcp.dport, tcp.seq = tcp.dport, tcp.sport, tcp.ack
+    kept = len(network) + draw(st.sampled_from([7, 8, 8, 13, 14, 20, 60]))
+    kind = draw(st.sampled_from([3, 3, 3, 1, 2, 4, 5, 11, 12, 128]))
+    destination = draw(st.sampled_from([service] * 9 + [VIP[family]]))
+    return family, bytes(icmp_error(destination, bytes(quoted)[:kept], kind))
 
 
 def python_decides(bench, segment, **facts):

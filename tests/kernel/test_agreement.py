@@ -3,18 +3,15 @@
 from collections import Counter
 
 import pytest
-from bench import DROP, KEY, NEXT, REDIRECT, Bench
+from bench import DROP, NEXT, REDIRECT, Bench, from_peer, to_peer
 from generated import open_sockets, packets, python_decides
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scapy.layers.l2 import GRE
-from wire import ip
 
-from anycastd.core import gre
 from anycastd.core.decision import Action, Line
 from anycastd.core.flows import Stray, flow_of
 from anycastd.core.kernel import Fit
-from anycastd.core.segment import Malformed, Truncated, parse_segment
+from anycastd.core.segment import Malformed, Truncated, parse_datagram, parse_segment
 from anycastd.datapath import firewall
 from netns_lab import Lab, Layout
 
@@ -35,20 +32,26 @@ def assert_agrees(bench, packet, result, decision, queued):
         assert (result.verdict, result.packet, result.mark) == (NEXT, packet, firewall.MARK)
     elif decision.action is Action.DROP:
         assert (result.verdict, result.counted) == (DROP, {"tunnel_received", "dropped_offered"})
-    elif queued:
+    elif queued and not parse_segment(packet).fragment:
         assert (result.verdict, result.packet) == (NEXT, packet)
         assert result.mark == firewall.MARK | firewall.MARK_FORWARD | decision.slot
     else:
-        peer = bench.role.peers[decision.slot].address
         assert result.verdict == REDIRECT
-        assert result.packet == gre.encapsulate(packet, bench.local.packed, peer.packed, KEY)
+        assert result.packet == to_peer(bench.role, packet, decision.slot)
 
 
 @pytest.mark.parametrize(
-    ("outer", "slots", "queued"), [(4, 16, False), (6, 256, False), (6, 2, False), (4, 16, True)]
+    ("outer", "slots", "queued", "encapsulation"),
+    [
+        (4, 16, False, "gre"),
+        (6, 256, False, "geneve"),
+        (6, 2, False, "gre"),
+        (4, 16, False, "geneve"),
+        (4, 16, True, "gre"),
+    ],
 )
-def test_every_segment_goes_where_python_says(node, outer, slots, queued):
-    bench = Bench(node, outer, slots=slots, daemon_forwards=queued)
+def test_every_segment_goes_where_python_says(node, outer, slots, queued, encapsulation):
+    bench = Bench(node, outer, slots=slots, daemon_forwards=queued, encapsulation=encapsulation)
     peers = st.sampled_from(sorted(bench.role.peers))
     ways = st.sampled_from(["direct", "direct", "direct", "tunnelled", "offered"])
     seen = Counter()
@@ -63,7 +66,7 @@ def test_every_segment_goes_where_python_says(node, outer, slots, queued):
             return
         is_ours = bench.role.view.services.covers(segment.destination, segment.destination_port)
         # No peer tunnels anything else; test_tunnel.py has what becomes of it.
-        way = way if is_ours and not segment.fragment else "direct"
+        way = way if is_ours else "direct"
         bench.tables.set_down(down)
         bench.tables.forget([flow_of(segment)])
         if announced_by is not None:
@@ -71,13 +74,11 @@ def test_every_segment_goes_where_python_says(node, outer, slots, queued):
         if way == "direct":
             result = bench.run(packet, family)
         else:
-            key = KEY | (way == "offered")
-            header = GRE(key_present=1, key=key, proto=0x0800 if family == 4 else 0x86DD)
-            result = bench.run(ip(str(bench.peer), str(bench.local)) / header / packet, outer)
+            result = bench.run(from_peer(bench.role, packet, offered=way == "offered"), outer)
         facts = {"tunnelled": way != "direct", "offered": way == "offered"}
         decision = python_decides(bench, segment, announced_by=announced_by, down=down, **facts)
         assert_agrees(bench, packet, result, decision, queued)
-        seen.update([decision.line, decision.action])
+        seen.update([decision.line, decision.action, (segment.is_error, decision.action)])
 
         # And a peer that asks about it gets the verdict of line 2.
         if is_ours and decision.line is not Line.NOT_OUR_CONCERN:
@@ -87,6 +88,7 @@ def test_every_segment_goes_where_python_says(node, outer, slots, queued):
 
     agree()
     assert all(seen[each] >= 5 for each in (*Line, *Action)), seen
+    assert all(seen[True, each] for each in (Action.DELIVER, Action.FORWARD, Action.ASK)), seen
 
 
 def test_both_parsers_find_the_same_faults_in_damaged_packets(node):
@@ -115,7 +117,7 @@ def test_both_parsers_find_the_same_faults_in_damaged_packets(node):
             faults.update(result.counted)
             return
         if segment is None:
-            assert result == (NEXT, packet, set(), 0)
+            assert result == (NEXT, packet, set(), 0) or parse_datagram(packet).fragment
         else:
             verdicts = {Action.DELIVER: NEXT, Action.FORWARD: REDIRECT, Action.ASK: NEXT}
             assert result.verdict == verdicts[python_decides(bench, segment).action]

@@ -1,5 +1,6 @@
 """Homed connections behind the host's own firewall."""
 
+import signal
 import subprocess
 import sys
 
@@ -153,3 +154,22 @@ def test_a_syn_that_the_firewall_drops_gets_no_cookie(lab, paris, running, famil
         wait_until(lambda: running.counters(paris)["delivered_syn"], "the SYN")
         assert sockets.states(lab.client) == ["SYN-SENT"]
     assert not running.counters(paris)["homed_cookie"]
+
+
+@pytest.mark.parametrize("flush", ["nft flush ruleset", "iptables -t raw -F"])
+def test_a_rule_that_a_reload_takes_away_comes_back(lab, paris, tokyo, cluster, flush):
+    cluster.start("bpf-queue")
+    listener = listen(paris, 4)
+    client, server = connect(lab, 4), accept(listener)
+    lab.pin(tokyo)
+    cluster.signal(tokyo, signal.SIGSTOP)
+    tokyo.run(*flush.split())
+    client.send(b"meanwhile")
+    wait_until(lambda: sockets.kernel_counter(lab.client, "TcpRetransSegs"), "it to be dropped")
+    cluster.signal(tokyo, signal.SIGCONT)
+    assert server.recv(9) == b"meanwhile"
+    assert not lab.wire().resets
+    wait_until(lambda: "rule was gone" in cluster.log(tokyo), "the log to say so")
+    assert cluster.counters(tokyo)["firewall_repairs"] == 1
+    cluster.teardown(tokyo)
+    assert "anycastd" not in tokyo.run("iptables-save") + tokyo.run("ip6tables-save")

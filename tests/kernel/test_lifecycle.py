@@ -74,9 +74,11 @@ def test_status(lab, paris, cluster):
         "synced": True,
         "datapath": "bpf",
         "interfaces": ["eth0"],
+        "encapsulation": "gre",
         "tunnel_mtu": 1500,
         "peers": [
             {"name": "tokyo", "slot": 1, "address": "10.0.2.2", "state": "synced", "problem": None}
+            | {"sync_works": True, "tunnel_works": True, "path_mtu": 1500}
         ],
         "relayed": [],
         "announced": 0,

@@ -88,8 +88,9 @@ def test_a_daemon_that_was_stalled_does_not_blame_its_peers(paris, tokyo, runnin
 
 def test_a_way_that_drops_full_size_probes_is_named(lab, paris, running):
     lab.router.nft("add rule inet lab lose meta l4proto gre meta length 1500 drop")
-    await_peer(running, paris, "synced", "probes of tunnel_mtu bytes")
-    assert "drops packets of tunnel_mtu bytes" in running.log(paris)
+    await_peer(running, paris, "synced", "full-size probes (1500 bytes) get no answer, so")
+    assert running.status(paris)["peers"][0]["path_mtu"] == 1499
+    wait_until(lambda: "drops packets of more than 1499 bytes" in running.log(paris), "the log")
     lab.lose(0)
     wait_until(lambda: not running.status(paris)["peers"][0]["problem"], "the problem to go")
 

@@ -6,6 +6,7 @@ import struct
 import pytest
 import sockets
 from bench import DROP, KEY, NEXT, REDIRECT, SECOND_KEY, Bench
+from cases import STRANGER
 from scapy.layers.inet import IP, TCP, UDP
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import GRE, Ether
@@ -25,12 +26,12 @@ from wire import (
 
 from anycastd import keyfile
 from anycastd.core import gre
+from anycastd.datapath import firewall
 from netns_lab import Lab, Layout, servers, traffic
 from netns_lab.host import wait_until
 from netns_lab.product import Cluster
 from netns_lab.topology import VIP
 
-STRANGER = {4: "203.0.113.7", 6: "2001:db8:bad::7"}
 ELSEWHERE = {4: "203.0.113.8", 6: "2001:db8:bad::8"}
 
 
@@ -81,7 +82,7 @@ def test_the_hosts_own_gre_tunnels_are_left_alone(bench, family):
         (stray(family), {"key_present": 0}),
         (stray(family, ELSEWHERE[family]), {"key": 1}),
     ]:
-        assert through_tunnel(bench, inner, family, **how) == (NEXT, {"delivered_other_gre"})
+        assert through_tunnel(bench, inner, family, **how) == (NEXT, {"delivered_other_tunnel"})
 
 
 def test_damaged_tunnel_packets_are_dropped_by_reason(bench, family):
@@ -110,10 +111,13 @@ def test_damaged_segments_are_dropped_only_if_they_are_a_services(bench, family)
     assert outcome(bytes(stray(family, ELSEWHERE[family]))[:-1]) == (NEXT, set())
 
 
-def test_a_stray_fits_the_tunnel_to_the_byte(bench, family):
-    room = 1500 - gre.overhead(bench.local.version) - len(stray(family))
+@pytest.mark.parametrize(("encapsulation", "header"), [("gre", 8), ("geneve", 28)])
+def test_a_stray_fits_the_tunnel_to_the_byte(bench, family, encapsulation, header):
+    bench = Bench(bench.host, bench.local.version, encapsulation=encapsulation)
+    room = 1500 - len(ip(str(bench.local), str(bench.peer))) - header - len(stray(family))
     assert len(bench.run(stray(family) / bytes(room), family).packet) == 1500
-    assert bench.run(stray(family) / bytes(room + 1), family).counted == {"dropped_too_big"}
+    too_big = bench.run(stray(family) / bytes(room + 1), family)
+    assert (too_big.counted, too_big.mark) == ({"queued"}, firewall.MARK | firewall.MARK_FORWARD)
 
 
 def test_no_hint_is_followed_to_a_peer_without_a_route_or_out_of_reach(paris):
@@ -179,7 +183,7 @@ def test_the_kernel_sends_a_probe_back(bench, key):
 
 
 def test_answers_are_noted_and_never_answered(bench):
-    small, full = bench.tables.probe_answers()[0]
+    small, padded = bench.tables.probe_answers()[0]
     for body in (b"\x02\x00", b"\x02\x00", b"\x02\x01"):
         assert probe(bench, body).verdict == DROP
     for body, how, reason in [
@@ -191,7 +195,8 @@ def test_answers_are_noted_and_never_answered(bench):
     ]:
         result = probe(bench, body, **how)
         assert (result.verdict, result.counted) == (DROP, {f"dropped_{reason}"})
-    assert bench.tables.probe_answers()[0] == (small + 2, full + 1)
+    length = len(ip(str(bench.peer), str(bench.local))) + 10
+    assert bench.tables.probe_answers()[0] == (small + 2, (padded >> 16) + 1 << 16 | length)
 
 
 @pytest.mark.parametrize(("mtu", "mss"), [(1400, {4: 1332, 6: 1312}), (9000, {4: 3976, 6: 3956})])
@@ -206,11 +211,14 @@ def test_the_mss_is_clamped_so_that_uploads_fit(datapath, mtu, mss):
             assert dict(capture.wait_for(is_synack)[TCP].options)["MSS"] == mss[family]
 
 
+@pytest.mark.parametrize("encapsulation", ["gre", "geneve"])
 @pytest.mark.parametrize("outer", [4, 6])
-def test_a_super_packet_that_our_header_takes_past_65535_bytes_arrives(outer, family):
+def test_a_super_packet_that_our_header_takes_past_65535_bytes_arrives(
+    outer, family, encapsulation
+):
     with Lab(Layout(nodes=2)) as lab:
         paris, tokyo = lab.nodes
-        cluster = Cluster(lab, tunnel_family=outer)
+        cluster = Cluster(lab, tunnel_family=outer, encapsulation=encapsulation)
         cluster.start("bpf")
         # The most that the router passes on in one piece.
         lab.router.ip("link set tokyo gso_max_size 131072")

@@ -129,7 +129,7 @@ def test_a_translated_connection_survives_a_flush_of_conntrack(lab, paris, runni
     with connect(lab, family) as client, accept(listener) as server:
         paris.run("conntrack", "--flush")
         assert_works(server, client)  # the client speaks first
-    assert running.status(paris)["relayed"] == [{"address": VIP[family], "port": 80}]
+    assert running.counters(paris)["released"]
 
 
 @pytest.mark.parametrize("syncookies", [1, 2])
@@ -161,6 +161,7 @@ def test_nat_that_conntrack_does_not_show_us(lab, paris, running, family, how, s
         lab, listen(paris, family, address="0.0.0.0" if family == 4 else "::", port=port), family
     )
     assert_left_alone(lab, running, "translated")
+    assert running.status(paris)["relayed"] == [{"address": VIP[family], "port": 80}]
 
 
 def test_a_socket_that_takes_its_mark_from_the_syn(lab, paris, running, family):

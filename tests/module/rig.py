@@ -7,7 +7,7 @@ import select
 import socket
 from collections import Counter
 
-from bench import KEY, make_role
+from bench import KEY, from_peer, make_role
 from scapy.layers.inet import TCP
 from scapy.layers.l2 import GRE
 from sockets import PATIENCE
@@ -42,9 +42,9 @@ def open_device(host, *, reading=False):
 
 
 class Rig:
-    def __init__(self, lab, outer=4, *, slots=16, flags=Flag.HOLD, reading=True):
+    def __init__(self, lab, outer=4, *, slots=16, flags=Flag.HOLD, reading=True, **settings):
         self.lab, self.node, self.outer = lab, lab.nodes[0], outer
-        self.role = make_role(outer, slots)
+        self.role = make_role(outer, slots, **settings)
         self.local, self.peer = str(self.role.node.address), str(self.role.peers[0].address)
         self.node.ip(f"address replace {self.local} dev lo")
         lab.router.ip(
@@ -68,7 +68,7 @@ class Rig:
             removal.undo_module(self.device)
 
     def config(self, flags=Flag.HOLD):
-        return describe(self.role, self.tunnel, 1500, flags, b"")
+        return describe(self.role, self.tunnel, (1432, 1412), flags, b"")
 
     def stop_reading(self):
         if self.reader:
@@ -111,7 +111,7 @@ class Rig:
     @functools.cached_property
     def _last(self):
         """It takes the longest way, and so comes out behind whatever went in before."""
-        return bytes(self.wrapped(stray(4) / b"the last", 4))
+        return from_peer(self.role, stray(4) / b"the last")
 
     def wrapped(self, inner, family, *, source=None, **fields):
         header = {"key_present": 1, "key": KEY, "proto": 0x0800 if family == 4 else 0x86DD} | fields

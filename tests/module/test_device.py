@@ -201,7 +201,7 @@ def test_bad_ioctls_are_refused_and_change_nothing(lab, paris, rig):
         ("slots", [0, 1, 12, 512], errno.EINVAL),
         ("slot", [0, 16], errno.EINVAL),
         ("service_count port_set_count peer_count flags", [1 << 31], errno.EINVAL),
-        ("zero tunnel_family mss_ipv4 mss_ipv6 port_set_count device_ifindex", [1], errno.EINVAL),
+        ("tunnel_family mss_ipv4 mss_ipv6 port_set_count device_ifindex", [1], errno.EINVAL),
         ("services port_sets peers", [0, UNMAPPED], errno.EFAULT),
     ]:
         for name in names.split():

@@ -5,12 +5,14 @@ import socket
 
 import pytest
 import sockets
+from bench import make_role
 from rig import SLOT, Rig, stray
 from sockets import accept, assert_serves, assert_works, connect, is_homed, listen
-from wire import send
+from wire import Puppet, send
 
 from anycastd.datapath import ipvs
 from anycastd.datapath.tcprst import Flag
+from netns_lab.host import wait_until
 from netns_lab.topology import VIP
 
 WILDCARD = {4: "0.0.0.0", 6: "::"}
@@ -130,7 +132,7 @@ def test_ipvs_with_a_server_that_answers_directly(lab, paris, tokyo, added):
             balance()
             client, server = connect(lab, 4), accept(listener)
         with paris.entered():
-            flags = Flag.HOLD | Flag.JUDGE_LATE * ipvs.is_in_use()
+            flags = Flag.HOLD | Flag.JUDGE_LATE * ipvs.may_balance(make_role(4).view.services)
         with Rig(lab, flags=flags) as rig:
             if added == "after":
                 balance()
@@ -141,3 +143,35 @@ def test_ipvs_with_a_server_that_answers_directly(lab, paris, tokyo, added):
             assert not rig.counted()["queued"]
             send(lab.client, stray(4, port=81))
             assert rig.records()
+
+
+def test_ipvs_for_something_else_changes_nothing(lab, paris, rig):
+    other = f"{lab.address(paris, 4)}:443"
+    paris.run("ipvsadm", "--add-service", "--tcp-service", other)
+    paris.run("ipvsadm", "-a", "-t", other, "-r", f"{lab.address(lab.client, 4)}:9", "-m")
+    with listen(paris, 4) as listener, sockets.tcp(lab.client, 4) as client:
+        client.setblocking(False)
+        client.connect_ex((lab.address(paris, 4), 443))
+        wait_until(lambda: "SYN_RECV" in paris.run("ipvsadm", "-Lcn"), "IPVS to take it")
+        assert_serves(lab, listener, 4, count=1)
+    with paris.entered():
+        assert not ipvs.may_balance(rig.role.view.services)
+    paris.run("ipvsadm", "--clear")
+    assert not rig.counted()["judged_late"]
+
+
+def test_a_tunnelled_segment_seems_to_come_by_the_way_to_its_client(lab, paris, rig, family):
+    """As reverse-path filters and a firewall's zones expect."""
+    chains = """
+        chain early { type filter hook prerouting priority raw; fib saddr . iif oif missing drop; }
+        chain input { type filter hook input priority filter; iifname != eth0 drop; }"""
+    strict = {f"net.ipv4.conf.{name}.rp_filter": 1 for name in ("all", "tcprst0")}
+    paris.sysctl(strict)
+    with rules(paris, chains), listen(paris, family) as listener:
+        puppet = Puppet(lab, family)
+        puppet.syn()
+        send(lab.client, rig.wrapped(puppet.ack(0, b"hello"), family))
+        with accept(listener) as server:
+            assert server.recv(5) == b"hello"
+            sockets.forget(server)
+    paris.sysctl(dict.fromkeys(strict, 0))

@@ -115,7 +115,7 @@ def test_a_hundred_cycles_of_load_and_unload_under_traffic():
     assert not users()
     with Lab(Layout(nodes=1)) as lab:
         node = lab.nodes[0]
-        config = describe(make_role(4), gre_device.GreDevice(0, 0), 1500, Flag.HOLD, b"")
+        config = describe(make_role(4), gre_device.GreDevice(0, 0), (1432, 1412), Flag.HOLD, b"")
         seen = Counter()
         with traffic(lab):
             for cycle in range(100):

@@ -1,10 +1,13 @@
 """Where the module sends each segment, what its tunnel admits, and its two events."""
 
+import socket
 from collections import Counter
+from ipaddress import ip_address
 
 import pytest
 import sockets
-from bench import KEY, SECOND_KEY
+from bench import KEY, SECOND_KEY, SECRETS, ends, from_peer, peers_tunnel
+from cases import STRANGER, fragment_cases, geneve_cases
 from generated import open_sockets, packets, python_decides
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -15,21 +18,19 @@ from scapy.layers.l2 import GRE
 from sockets import accept, connect, listen, next_seq, transfer
 from wire import PUPPET, Capture, ip, send
 
-from anycastd.core import gre
 from anycastd.core.decision import Action, Line
 from anycastd.core.flows import Stray, flow_of, whether_it_exists
 from anycastd.core.kernel import BATCH, Fit
 from anycastd.core.ranges import RangePlan
 from anycastd.core.segment import parse_segment
+from anycastd.core.tunnel import End, Tunnel
 from anycastd.datapath.tcprst import Kind, Table
 from netns_lab.host import wait_until
-from netns_lab.topology import VIP
-
-STRANGER = {4: "203.0.113.7", 6: "2001:db8:bad::7"}
+from netns_lab.topology import UPLINK, VIP
 
 
-@pytest.mark.parametrize(("outer", "slots"), [(4, 16), (6, 256)])
-def test_every_segment_goes_where_python_says(lab, paris, outer, slots):
+@pytest.mark.parametrize(("outer", "slots", "encapsulation"), [(4, 16, "gre"), (6, 256, "geneve")])
+def test_every_segment_goes_where_python_says(lab, paris, outer, slots, encapsulation):
     paris.ip(
         "route replace local 198.51.100.0/24 dev lo", "route replace local 2001:db8:a::/47 dev lo"
     )
@@ -44,10 +45,11 @@ def test_every_segment_goes_where_python_says(lab, paris, outer, slots):
     @settings(max_examples=200, phases=[Phase.generate])
     @given(packets(), ways, st.none() | peers, st.just(set()) | st.sets(peers))
     def agree(drawn, way, announced_by, down):
-        family, packet = drawn
+        _, packet = drawn
         segment = parse_segment(packet)
-        if segment is None or segment.fragment:
+        if segment is None:
             assert not rig.meet(packet)[0]
+        if segment is None or segment.fragment:  # which has a test of its own
             return
         is_ours = rig.role.view.services.covers(segment.destination, segment.destination_port)
         way = way if is_ours else "direct"
@@ -55,9 +57,8 @@ def test_every_segment_goes_where_python_says(lab, paris, outer, slots):
         rig.device.delete(Table.LEARNED, [flow_of(segment)])
         if announced_by is not None:
             rig.device.put(Table.LEARNED, [flow_of(segment)], announced_by)
-        key = KEY | (way == "offered")
         records, counted = rig.meet(
-            packet if way == "direct" else rig.wrapped(packet, family, key=key)
+            packet if way == "direct" else from_peer(rig.role, packet, offered=way == "offered")
         )
         facts = {"tunnelled": way != "direct", "offered": way == "offered"}
         decision = python_decides(rig, segment, announced_by=announced_by, down=down, **facts)
@@ -72,7 +73,7 @@ def test_every_segment_goes_where_python_says(lab, paris, outer, slots):
             [fit] = rig.device.judge([Stray.of(packet, segment).question])
             assert fit == (Fit.SOCKET if decision.line is Line.FITS_HERE else Fit.NOTHING)
 
-    with Rig(lab, outer, slots=slots) as rig:
+    with Rig(lab, outer, slots=slots, encapsulation=encapsulation) as rig:
         agree()
     for each in held:
         each.close()
@@ -83,7 +84,8 @@ def test_every_segment_goes_where_python_says(lab, paris, outer, slots):
 @pytest.mark.parametrize("outer", [4, 6])
 def test_the_tunnel_admits_only_a_peers_segments_for_a_service(lab, paris, outer):
     with Rig(lab, outer) as rig:
-        paris.sysctl({"net.ipv4.conf.all.rp_filter": 1})
+        with paris.entered():
+            uplink = socket.if_nametoindex(UPLINK)
         for family in (4, 6):
             segment, foreign = stray(family), stray(family, destination=STRANGER[family])
             for inner, how, counters in [
@@ -98,35 +100,37 @@ def test_the_tunnel_admits_only_a_peers_segments_for_a_service(lab, paris, outer
                 (bytes(segment)[:-1], {}, "dropped_truncated"),
                 (stray(family, dataofs=2), {}, "dropped_malformed"),
                 (segment, {"proto": 0x6558}, "dropped_malformed"),
-                (segment, {"key_present": 0}, "delivered_other_gre"),
-                (foreign, {"key": 1}, "delivered_other_gre"),
+                (segment, {"key_present": 0}, "delivered_other_tunnel"),
+                (foreign, {"key": 1}, "delivered_other_tunnel"),
                 # Even the device's own key, which no packet shows, opens nothing.
-                (foreign, {"key": rig.tunnel.key}, "delivered_other_gre dropped_tunnel_stranger"),
+                (
+                    foreign,
+                    {"key": rig.tunnel.key},
+                    "delivered_other_tunnel dropped_tunnel_stranger",
+                ),
             ]:
                 records, counted = rig.meet(rig.wrapped(inner, family, **how))
                 assert set(counted) == set(counters.split()), (inner, how)
-                assert [each.ifindex for each in records] == [rig.tunnel.ifindex] * counted[
-                    "queued"
-                ]
-        paris.sysctl({"net.ipv4.conf.all.rp_filter": 0})
+                assert [each.ifindex for each in records] == [uplink] * counted["queued"]
 
 
 @pytest.mark.parametrize("outer", [4, 6])
 def test_probes_are_answered_with_no_reader(lab, outer):
     with Rig(lab, outer, reading=False) as rig:
         capture = Capture(lab.client)
-        addresses = (rig.role.peers[0].address.packed, rig.role.node.address.packed)
+        tunnel = peers_tunnel(rig.role, SECRETS[1])
         for size in (None, 1500):
-            question = gre.probe(*addresses, SECOND_KEY, size)
+            question = tunnel.probe(ends(rig.role)[0], size)
             send(lab.client, (IP if outer == 4 else IPv6)(question))
             answer = capture.wait_for(
                 lambda packet: GRE in packet and packet.payload.src == rig.local
             )
-            body = question[gre.overhead(outer) :]
+            body = question[tunnel.overhead :]
             assert (answer.payload.dst, answer[GRE].key) == (rig.peer, SECOND_KEY)
             assert bytes(answer[GRE].payload) == b"\2" + body[1:]
         send(lab.client, rig.wrapped(b"\2\1", outer, proto=0x88B5))
-        wait_until(lambda: rig.device.probe_answers()[0] == (0, 1), "the answer to be noted")
+        noted = (0, 1 << 16 | tunnel.overhead + 2)
+        wait_until(lambda: rig.device.probe_answers()[0] == noted, "the answer to be noted")
 
 
 def test_high_water_and_close_come_once_each(lab, paris, family):
@@ -158,3 +162,38 @@ def test_a_listing_misses_nothing_while_entries_go(rig):
         rig.device.delete(Table.LEARNED, [flow for flow, _ in batch[::2]])
     assert sorted(listed) == [(flow, 7) for flow in flows]
     assert not any(rig.device.entries(Table.ANNOUNCED))
+
+
+@pytest.mark.parametrize("outer", [4, 6])
+def test_geneve_admits_only_what_a_peer_has_tagged(lab, outer):
+    with Rig(lab, outer, encapsulation="geneve") as rig:
+        for family in (4, 6):
+            for number, (packet, counters) in enumerate(geneve_cases(rig.role, family)):
+                assert set(rig.meet(packet)[1]) == set(counters.split()), number
+
+
+def test_later_fragments_follow_the_first(paris, rig, family):
+    with listen(paris, family):
+        for packet, (action, slot) in fragment_cases(rig.role, family):
+            records = [(each.data[each.ip_offset :], each.slot) for each in rig.meet(packet)[0]]
+            assert records == ([] if action is Action.DELIVER else [(packet, slot)])
+
+
+@pytest.mark.parametrize("outer", [4, 6])
+def test_the_kernels_geneve_device_reads_ours(lab, paris, tokyo, outer):
+    here, there = (End(ip_address(lab.address(n, outer)).packed, 0) for n in (paris, tokyo))
+    tokyo.ip(
+        f"link add peer type geneve id 7473 remote {lab.address(paris, outer)} "
+        "innerprotoinherit udp6zerocsumrx",
+        "link set peer up",
+    )
+    capture = Capture(tokyo, "peer")
+    for family in (4, 6):
+        inner = bytes(stray(family) / b"through the kernel")
+        wrapped = Tunnel("geneve", SECRETS[0], here, 6081).wrap(inner, there)
+        send(paris, (IP if outer == 4 else IPv6)(wrapped))
+        capture.socket.settimeout(sockets.PATIENCE)
+        while not (arrived := capture.socket.recv(2000)).endswith(b"through the kernel"):
+            pass
+        assert arrived == inner
+    tokyo.ip("link delete peer")

@@ -141,11 +141,14 @@ class Node:
     def probe_answers(self):
         return self.answers
 
-    def probe(self, slot, *, full_size):
-        def note_answer(_):
-            self.answers[slot] = (self.answers[slot][0] + 1, self.answers[slot][1] + 1)
+    mtu = 1500
 
-        if not full_size:
+    def probe(self, slot, padded_to=None):
+        def note_answer(_):
+            count = self.answers[slot][0] + 1
+            self.answers[slot] = (count, count << 16 | self.mtu)
+
+        if not padded_to:
             self.world.send(self, slot, lambda peer: self.world.send(peer, self.slot, note_answer))
         return True
 

@@ -25,7 +25,7 @@ def segment(ack, flags=ACK, port=80, fragment=False):
         (segment(None, SYN), {}, (1, DELIVER, None)),
         (segment(OF_1, SYN | ACK), {"tunnelled": True}, (1, DELIVER, None)),
         (segment(OF_1, port=22), {}, (1, DELIVER, None)),
-        (segment(OF_1, fragment=True), {}, (1, DELIVER, None)),
+        (segment(OF_1, fragment=True), {}, (5, FORWARD, 1)),
         (segment(OF_1), {"local": Span(OF_1, OF_1), "announced_by": 2}, (2, DELIVER, None)),
         (segment(5), {"local": Span(2**32 - 5, 5), "tunnelled": True}, (2, DELIVER, None)),
         (segment(None, RST), {"local": Span(OURS, OURS)}, (2, DELIVER, None)),

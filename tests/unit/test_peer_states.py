@@ -14,7 +14,7 @@ def probe(peer, count, *, answered=False):
     """The state as each probe leaves."""
     states = []
     for _ in range(count):
-        peer.probed(full_size_too=False)
+        peer.probed()
         states.append(peer.state)
         if answered:
             peer.answered()

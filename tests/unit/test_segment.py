@@ -12,6 +12,7 @@ from scapy.layers.inet6 import (
     IPv6ExtHdrHopByHop,
     IPv6ExtHdrRouting,
 )
+from wire import icmp_error
 
 from anycastd.core.segment import BadPacket, Malformed, Segment, Truncated, parse_segment
 
@@ -84,3 +85,29 @@ def test_junk_raises_only_bad_packet(start, rest):
     with contextlib.suppress(BadPacket):
         segment = parse_segment(start + rest)
         assert segment is None or 0 <= segment.payload_length <= len(rest)
+
+
+def sent_by_the_server(network, flags="A"):
+    header = TCP(sport=80, dport=1234, seq=77, flags=flags)
+    return bytes(type(network)(src=network.dst, dst=network.src) / header / bytes(100))
+
+
+@pytest.mark.parametrize(("network", "length"), [(V4, 28), (V4, 140), (V6, 48), (V6, 160)])
+def test_an_error_stands_for_the_ack_of_what_it_quotes(network, length):
+    error = icmp_error(network.dst, sent_by_the_server(network)[:length])
+    client, service = ip_address(network.src).packed, ip_address(network.dst).packed
+    expected = Segment(client, service, 1234, 80, 0, 77, 0x10, 0, False, is_error=True)
+    assert parse_segment(bytes(error)) == expected
+
+
+@pytest.mark.parametrize("network", [V4, V6])
+def test_other_icmp_is_no_segment(network):
+    quote, header = sent_by_the_server(network), len(network)
+    for message in (
+        icmp_error(network.dst, quote[: header + 7]),
+        icmp_error(network.dst, quote, kind=5),
+        icmp_error(network.src, quote),
+        icmp_error(network.dst, sent_by_the_server(network, "SA")),
+        icmp_error(network.dst, type(network)(src=network.dst) / UDP()),
+    ):
+        assert parse_segment(bytes(message)) is None

@@ -63,7 +63,7 @@ def test_a_route_that_comes_back_just_before_a_reset_prevents_it():
     for node in world.nodes:
         node.start()
     owner, cut_off = world.nodes[:2]
-    cut_off.probe = lambda slot, full_size: False
+    cut_off.probe = lambda slot, padded_to=None: False
     world.run_until(STORM)
     assert set(cut_off.daemon.it.states.values()) == {"down"}
 

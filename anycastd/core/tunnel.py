@@ -1,0 +1,77 @@
+"""The packets that one node sends to another, in either encapsulation."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from anycastd.core import geneve, gre, headers
+from anycastd.core.flows import flow_of, flow_without_ports
+from anycastd.core.segment import IP_HEADER_LENGTH, TCP_HEADER_LENGTH, parse_datagram, parse_segment
+
+# netfilterqueue copies no more of a packet than this. Every datapath keeps segments below it,
+# because the node that forwards may run another datapath than the one that sent the SYN-ACK.
+MAX_INNER_LENGTH = 4016
+HEADER_LENGTHS = {"gre": gre.HEADER_LENGTH, "geneve": geneve.HEADER_LENGTH}
+
+_ETHERTYPES = {4: 0x0800, 6: 0x86DD}
+_ETHERTYPE_PROBE = 0x88B5  # which IEEE 802 leaves to local use
+_PROBE_QUESTION = 1
+_LEAST_MSS = 48  # that Linux sends with
+
+
+class End(NamedTuple):
+    address: bytes
+    slot: int
+
+
+def overhead(encapsulations: Iterable[str], outer_family: int) -> int:
+    """Of the longest among them."""
+    return IP_HEADER_LENGTH[outer_family] + max(HEADER_LENGTHS[name] for name in encapsulations)
+
+
+def largest_mss(room: int, inner_family: int) -> int:
+    """The MSS under which a client's every packet has at most `room` bytes."""
+    largest = min(room, MAX_INNER_LENGTH)
+    return max(largest - IP_HEADER_LENGTH[inner_family] - TCP_HEADER_LENGTH, _LEAST_MSS)
+
+
+class Tunnel:
+    """Its packets have their outer IP header."""
+
+    def __init__(self, encapsulation: str, secret: bytes, local: End, geneve_port: int) -> None:
+        self.overhead = overhead([encapsulation], 4 if len(local.address) == 4 else 6)
+        self._is_gre = encapsulation == "gre"
+        self._gre_key = gre.derive_key(secret)
+        self._geneve_key = geneve.derive_key(secret)
+        self._local = local
+        self._port = geneve_port
+
+    def wrap(self, packet: bytes, peer: End, *, offered: bool = False) -> bytes:
+        """May raise BadPacket."""
+        ethertype = _ETHERTYPES[packet[0] >> 4]
+        if self._is_gre:
+            return self._in_gre(packet, ethertype, peer, offered)
+        if segment := parse_segment(packet):
+            contents = geneve.Contents(flow_of(segment), segment.ack or 0, offered)
+        else:  # a later fragment
+            contents = geneve.Contents(flow_without_ports(parse_datagram(packet)), 0, offered)
+        return self._in_geneve(packet, ethertype, peer, contents)
+
+    def probe(self, peer: End, padded_to: int | None = None) -> bytes:
+        """A packet that the peer's kernel sends back."""
+        body = bytes([_PROBE_QUESTION, padded_to is not None])
+        body = body.ljust((padded_to or 0) - self.overhead, b"\0")
+        if self._is_gre:
+            return self._in_gre(body, _ETHERTYPE_PROBE, peer, False)
+        contents = geneve.Contents(probe_kind=_PROBE_QUESTION)
+        return self._in_geneve(body, _ETHERTYPE_PROBE, peer, contents)
+
+    def _in_gre(self, body: bytes, ethertype: int, peer: End, offered: bool) -> bytes:
+        header = gre.header(ethertype, self._gre_key | gre.OFFERED * offered)
+        return headers.wrap(header + body, gre.PROTOCOL, self._local.address, peer.address)
+
+    def _in_geneve(
+        self, body: bytes, ethertype: int, peer: End, contents: geneve.Contents
+    ) -> bytes:
+        slots = self._local.slot, peer.slot
+        header = geneve.header(ethertype, len(body), contents, slots, self._geneve_key, self._port)
+        return headers.wrap(header + body, geneve.PROTOCOL, self._local.address, peer.address)

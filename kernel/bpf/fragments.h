@@ -1,0 +1,43 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Only a segment's first fragment has ports and an ACK number. The others go the way of the last
+ * first fragment between the same two addresses; `follow` in anycastd/core/decision.py says why.
+ */
+#pragma once
+
+#include "cluster.h"
+
+#define MAX_FRAGMENTERS 16384
+#define WAY_VALID_NS (30 * NS_PER_S)
+
+struct last_way {
+	__u64 when;
+	__u64 way;
+};
+
+/* By a flow without its ports. */
+struct {
+	__uint(type, BPF_MAP_TYPE_LRU_HASH);
+	__uint(max_entries, MAX_FRAGMENTERS);
+	__type(key, struct flow);
+	__type(value, struct last_way);
+} last_ways SEC(".maps");
+
+static __noinline void note_first_fragment(const struct segment *seg, __u32 way)
+{
+	struct last_way last = { bpf_ktime_get_ns(), way };
+	struct flow key = seg->flow;
+
+	key.client_port = key.service_port = 0;
+	if (way != WAY_LOCAL)
+		bpf_map_update_elem(&last_ways, &key, &last, BPF_ANY);
+	else if (bpf_map_lookup_elem(&last_ways, &key))
+		bpf_map_delete_elem(&last_ways, &key);
+}
+
+static __always_inline __u32 way_of_later_fragment(const struct segment *seg)
+{
+	struct last_way *last = seg->tunnelled ? NULL : bpf_map_lookup_elem(&last_ways, &seg->flow);
+
+	return last && !is_older(last->when, WAY_VALID_NS) ? last->way : WAY_LOCAL;
+}

@@ -1,0 +1,69 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/* Lines 3 to 6 of the decision: choosing a stray's way, and handing it to the daemon. */
+#include "tcprst.h"
+
+static bool is_reachable(const struct tcprst_node *node, unsigned int way)
+{
+	return way < TCPRST_MAX_SLOTS && test_bit(way, tcprst_cluster(node)->peer_slots) &&
+	       !READ_ONCE(node->down.is_down[way]);
+}
+
+unsigned int tcprst_way_of_stray(struct tcprst_node *node, const struct sk_buff *skb,
+				 const struct tcprst_segment *seg)
+{
+	u32 *learned = tcprst_table_find(node->tables[TCPRST_TABLE_LEARNED], &seg->flow);
+	unsigned int announcer = learned ? READ_ONCE(*learned) : TCPRST_WAY_ASK;
+	unsigned int home = seg->ack >> tcprst_cluster(node)->range_bits;
+
+	/* No node has it, but NAT here may only have forgotten it. */
+	if (announcer == tcprst_cluster(node)->config.slot)
+		return TCPRST_WAY_LOCAL;
+	if (tcprst_is_tunnelled(node, skb))	/* line 3 */
+		return TCPRST_WAY_ASK;
+	if (is_reachable(node, announcer))	/* line 4 */
+		return announcer;
+	/* Line 5. What NAT takes elsewhere is not homed. */
+	if (seg->flags & TCPHDR_ACK && !seg->is_translated && is_reachable(node, home))
+		return home;
+	return TCPRST_WAY_ASK;	/* line 6 */
+}
+
+static u32 mark_of(const struct tcprst_segment *seg, unsigned int way)
+{
+	if (way != TCPRST_WAY_ASK)
+		return TCPRST_MARK_FORWARD | way;
+	return TCPRST_MARK_ASK | (seg->is_translated ? TCPRST_MARK_TRANSLATED : 0);
+}
+
+unsigned int tcprst_divert(struct tcprst_node *node, struct sk_buff *skb,
+			   const struct tcprst_segment *seg, unsigned int way)
+{
+	struct tcprst_reader *reader = rcu_dereference(tcprst_net(node->net)->reader);
+	u32 flags = READ_ONCE(node->flags);
+
+	if (way == TCPRST_WAY_LOCAL)
+		return tcprst_deliver(node, TCPRST_DELIVERED_TRANSLATED);
+	if (tcprst_is_tunnelled(node, skb) && tcprst_tunnel_offered(skb))
+		return tcprst_drop(node, TCPRST_DROPPED_OFFERED);
+	if (seg->is_error || seg->fragment)
+		tcprst_count(node, seg->is_error ? TCPRST_STRAY_ERRORS : TCPRST_STRAY_FRAGMENTS);
+	if (!reader && flags & TCPRST_F_HOLD)
+		return tcprst_drop(node, TCPRST_DROPPED_NO_DAEMON);
+	if (!reader)
+		return tcprst_deliver(node, TCPRST_DELIVERED_NO_DAEMON);
+	if (!is_reachable(node, way))
+		way = TCPRST_WAY_ASK;
+	if (way == TCPRST_WAY_ASK && !tcprst_may_ask(node, &seg->flow))
+		return tcprst_drop(node, TCPRST_DROPPED_OVER_LIMIT);
+	if (seg->is_translated && tcprst_nat_undo(skb, seg))
+		return tcprst_drop(node, TCPRST_DROPPED_KERNEL_ERROR);
+
+	tcprst_count(node, TCPRST_QUEUED);
+	if (flags & TCPRST_F_NFQUEUE) {
+		skb->mark = mark_of(seg, way);
+		return NF_QUEUE_NR((u32)tcprst_cluster(node)->config.queue_number);
+	}
+	tcprst_queue_stray(node, reader, skb, seg, way);
+	consume_skb(skb);
+	return NF_STOLEN;
+}

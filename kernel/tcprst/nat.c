@@ -1,0 +1,113 @@
+// SPDX-License-Identifier: GPL-2.0-only
+/*
+ * Services that DNAT takes elsewhere, as into a container. Their sockets are out of our sight, so
+ * conntrack's entries stand in for them.
+ */
+#include <net/netfilter/nf_conntrack.h>
+#include <net/netfilter/nf_conntrack_core.h>
+#include <net/netfilter/nf_conntrack_zones.h>
+
+#include "tcprst.h"
+
+#define MAX_UNACKED_AT_EITHER_END (1U << 20)	/* of a connection's life */
+#define AT_EITHER_END	(BIT(TCP_CONNTRACK_SYN_SENT) | BIT(TCP_CONNTRACK_SYN_RECV) | \
+			 BIT(TCP_CONNTRACK_TIME_WAIT) | BIT(TCP_CONNTRACK_CLOSE))
+
+static bool is_translated(const struct nf_conn *ct)
+{
+	return READ_ONCE(ct->status) & (IPS_NAT_MASK | IPS_SEQ_ADJUST);
+}
+
+/* Whether the client knows the connection by other addresses or numbers than its socket does. */
+bool tcprst_nat_applies(const struct sk_buff *skb)
+{
+	enum ip_conntrack_info info;
+	const struct nf_conn *ct = nf_ct_get(skb, &info);
+
+	return ct && is_translated(ct);
+}
+
+/*
+ * The numbers count only while it opens or has closed: that is when another node may have the same
+ * ports. In between, a flow table may carry the packets past conntrack, whose numbers then lag.
+ */
+static bool fits(const struct nf_conn *ct, const struct tcprst_segment *seg)
+{
+	const struct ip_ct_tcp *tcp = &ct->proto.tcp;
+
+	return !(seg->flags & TCPHDR_ACK) || !(BIT(READ_ONCE(tcp->state)) & AT_EITHER_END) ||
+	       (READ_ONCE(ct->status) & (IPS_DST_NAT | IPS_SEQ_ADJUST)) != IPS_DST_NAT ||
+	       READ_ONCE(tcp->seen[IP_CT_DIR_REPLY].td_end) - seg->ack <= MAX_UNACKED_AT_EITHER_END;
+}
+
+/* For a segment that conntrack has not seen. */
+bool tcprst_nat_fits(struct tcprst_node *node, const struct tcprst_segment *seg)
+{
+	struct nf_conntrack_tuple tuple = {};
+	struct nf_conntrack_tuple_hash *found;
+	struct nf_conn *ct;
+	bool result;
+
+	tuple.src.l3num = seg->flow.family == 4 ? NFPROTO_IPV4 : NFPROTO_IPV6;
+	memcpy(&tuple.src.u3, seg->flow.client, sizeof(tuple.src.u3));
+	memcpy(&tuple.dst.u3, seg->flow.service, sizeof(tuple.dst.u3));
+	tuple.src.u.tcp.port = seg->flow.client_port;
+	tuple.dst.u.tcp.port = seg->flow.service_port;
+	tuple.dst.protonum = IPPROTO_TCP;
+	found = nf_conntrack_find_get(node->net, &nf_ct_zone_dflt, &tuple);
+	if (!found)
+		return false;
+	ct = nf_ct_tuplehash_to_ctrack(found);
+	result = is_translated(ct) && fits(ct, seg);
+	nf_ct_put(ct);
+	return result;
+}
+
+/*
+ * For a packet that NAT has rewritten: is it from the middle of a connection that this node does not
+ * have? If so, `seg` gets the address and the port that the client sent it to.
+ */
+bool tcprst_nat_is_stray(const struct sk_buff *skb, struct tcprst_segment *seg)
+{
+	const struct nf_conntrack_tuple *sent;
+	enum ip_conntrack_info info;
+	const struct nf_conn *ct = nf_ct_get(skb, &info);
+
+	if (seg->protocol != IPPROTO_TCP || seg->flags & TCPHDR_SYN || seg->fragment ||
+	    nf_ct_protonum(ct) != IPPROTO_TCP || CTINFO2DIR(info) != IP_CT_DIR_ORIGINAL ||
+	    (READ_ONCE(ct->status) & (IPS_DST_NAT | IPS_SEQ_ADJUST)) != IPS_DST_NAT ||
+	    (nf_ct_is_confirmed(ct) && fits(ct, seg)))
+		return false;
+	sent = &ct->tuplehash[IP_CT_DIR_ORIGINAL].tuple;
+	memcpy(seg->flow.service, &sent->dst.u3, sizeof(seg->flow.service));
+	seg->flow.service_port = sent->dst.u.tcp.port;
+	seg->is_translated = true;
+	return true;
+}
+
+/* Gives the packet those two back. */
+int tcprst_nat_undo(struct sk_buff *skb, const struct tcprst_segment *seg)
+{
+	int err = skb_ensure_writable(skb, seg->l4 + sizeof(struct tcphdr));
+	const __be32 *service = seg->flow.service;
+	struct tcphdr *th;
+
+	if (err)
+		return err;
+	th = (struct tcphdr *)(skb->data + seg->l4);
+	if (seg->flow.family == 4) {
+		struct iphdr *ip = ip_hdr(skb);
+
+		inet_proto_csum_replace4(&th->check, skb, ip->daddr, *service, true);
+		csum_replace4(&ip->check, ip->daddr, *service);
+		ip->daddr = *service;
+	} else {
+		struct in6_addr *address = &ipv6_hdr(skb)->daddr;
+
+		inet_proto_csum_replace16(&th->check, skb, address->s6_addr32, service, true);
+		memcpy(address, service, sizeof(*address));
+	}
+	inet_proto_csum_replace2(&th->check, skb, th->dest, seg->flow.service_port, false);
+	th->dest = seg->flow.service_port;
+	return 0;
+}

@@ -1,0 +1,126 @@
+"""Networks that are narrow, or that do not pass all that a node sends."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from netns_lab import paced, traffic
+from netns_lab.host import Host
+from netns_lab.meddler import meddling, with_short_quote
+from netns_lab.paced import Download, Upload
+from netns_lab.scale import scaled
+from netns_lab.scenarios.lasting import PAST_RANGE
+from netns_lab.stage import Stage
+from netns_lab.topology import FAMILIES, VIP, Lab
+from netns_lab.traffic import MIB, Tally
+
+_BEYOND_BUFFERS = 4 * MIB
+_OUR_ERRORS = (
+    "icmp type destination-unreachable meta length > 56",
+    "icmpv6 type packet-too-big meta length > 96",
+)
+_NARROW = {4: 1000, 6: 1280}  # by the tunnel's family. It leaves less than IPv6 hosts go down to.
+_PUBLIC = {4: "203.0.113.{}", 6: "2001:db8:ff::{}"}
+
+
+def path_mtu(stage: Stage) -> Iterator[Tally]:
+    """The way to the client narrows, and the router's errors land on another node."""
+    lab = stage.lab
+    owner, other = lab.nodes[:2]
+    lab.send_errors_to(other)
+    # The owner remembers each MTU, so the next has to be less.
+    for what, mtu, position in (
+        ("whole quotes", 1450, MIB),
+        ("8-byte quotes", 1400, MIB),
+        ("announced", 1350, PAST_RANGE),
+    ):
+        downloads = [Download(lab, family, position + _BEYOND_BUFFERS) for family in FAMILIES]
+        paced.bring(downloads, position)
+        if position == PAST_RANGE:
+            stage.await_tables(**{owner.name: len(downloads)})
+        with contextlib.ExitStack() as faults:
+            if "8" in what:
+                faults.enter_context(meddling(lab, with_short_quote, *_OUR_ERRORS, hook="output"))
+            faults.enter_context(_narrowed(lab, mtu, lab.client))
+            tally = paced.finish(what, downloads, stage.patience)
+        yield dataclasses.replace(tally, may_stall=True)
+    stage.require(not stage.counters(other)["asks"], "an error found no hint to follow")
+
+
+def tunnel_mtu(stage: Stage) -> Iterator[Tally]:
+    """Sprayed uploads where fragments are dropped. Then the way between nodes silently narrows."""
+    lab = stage.lab
+    lab.spray()
+    with lab.rules("prerouting", "ip frag-off & 0x3fff != 0 drop", "exthdr frag exists drop"):
+        for family in FAMILIES:
+            yield traffic.uploads(lab, family, count=scaled(4, emulated=1))
+        stage.require(not stage.counters()["strays_cut_down"], "the MSS did not leave room")
+
+        uploads = [Upload(lab, family, 2 * MIB) for family in FAMILIES]
+        paced.bring(uploads, MIB)
+        narrow = _NARROW[stage.cluster.tunnel_family]
+        with (
+            _narrowed(lab, narrow, *lab.nodes),
+            lab.rules("output", *(f"{e} drop" for e in _OUR_ERRORS)),
+        ):
+            stage.await_status(lab.nodes, "the narrow way to be named", partial(_names_mtu, narrow))
+            yield paced.finish("narrowed midway", uploads)
+            for family in FAMILIES:
+                route = lab.client.run("ip", "route", "get", VIP[family])
+                stage.require("mtu" in route, f'the client got no "too big" error in IPv{family}')
+            for family in FAMILIES:
+                yield traffic.uploads(lab, family, count=scaled(4, emulated=1))
+
+
+def no_gre(stage: Stage) -> Iterator[Tally]:
+    """The nodes are behind one-to-one NAT, in a network that drops GRE. Geneve gets through."""
+    lab, cluster = stage.lab, stage.cluster
+    ip, nat = "ip" if cluster.tunnel_family == 4 else "ip6", []
+    for number, node in enumerate(lab.nodes, 1):
+        private = lab.address(node, cluster.tunnel_family)
+        public = cluster.public_addresses[node] = _PUBLIC[cluster.tunnel_family].format(number)
+        nat.append(f"{ip} daddr {private} drop")
+        nat.append(f"{ip} saddr {private} {ip} saddr set {public}")
+    nat += [
+        f"{ip} daddr {public} {ip} daddr set {lab.address(node, cluster.tunnel_family)}"
+        for node, public in cluster.public_addresses.items()
+    ]
+    with contextlib.ExitStack() as faults:
+        with stage.stopped():
+            spared = "meta l4proto ipv6-icmp accept"
+            faults.enter_context(lab.rules("prerouting", spared, "meta l4proto gre drop", *nat))
+            cluster.encapsulation = "gre"
+            cluster.write_file()
+        stage.await_status(lab.nodes, "the missing tunnel to be named", _names_missing_tunnel)
+        with stage.killed(lab.nodes):
+            cluster.encapsulation = "geneve"
+            cluster.write_file()
+        lab.spray()
+        for family in FAMILIES:
+            for transfers in (traffic.downloads, traffic.uploads):
+                yield transfers(lab, family, count=scaled(10, emulated=1))
+
+
+@contextlib.contextmanager
+def _narrowed(lab: Lab, mtu: int, *hosts: Host) -> Iterator[None]:
+    """The router's way to their own addresses."""
+    routes = [
+        f"{lab.address(host, family)} dev {host.name} mtu lock {mtu}"
+        for host in hosts
+        for family in FAMILIES
+    ]
+    lab.router.ip(*(f"route add {route}" for route in routes))
+    yield
+    lab.router.ip(*(f"route delete {route}" for route in routes))
+
+
+def _names_mtu(mtu: int, status: dict[str, Any]) -> bool:
+    return all(
+        peer["path_mtu"] == mtu and "full-size" in peer["problem"] for peer in status["peers"]
+    )
+
+
+def _names_missing_tunnel(status: dict[str, Any]) -> bool:
+    return all("sync works, but" in (peer["problem"] or "") for peer in status["peers"])
