@@ -61,10 +61,8 @@ def tunnel_mtu(stage: Stage) -> Iterator[Tally]:
         uploads = [Upload(lab, family, 2 * MIB) for family in FAMILIES]
         paced.bring(uploads, MIB)
         narrow = _NARROW[stage.cluster.tunnel_family]
-        with (
-            _narrowed(lab, narrow, *lab.nodes),
-            lab.rules("output", *(f"{e} drop" for e in _OUR_ERRORS)),
-        ):
+        silence = (f"{error} drop" for error in _OUR_ERRORS)
+        with lab.rules("output", *silence), _narrowed(lab, narrow, *lab.nodes):
             stage.await_status(lab.nodes, "the narrow way to be named", partial(_names_mtu, narrow))
             yield paced.finish("narrowed midway", uploads)
             for family in FAMILIES:
@@ -118,9 +116,9 @@ def _narrowed(lab: Lab, mtu: int, *hosts: Host) -> Iterator[None]:
 
 def _names_mtu(mtu: int, status: dict[str, Any]) -> bool:
     return all(
-        peer["path_mtu"] == mtu and "full-size" in peer["problem"] for peer in status["peers"]
+        peer["path_mtu"] == mtu and "full-size" in str(peer["problem"]) for peer in status["peers"]
     )
 
 
 def _names_missing_tunnel(status: dict[str, Any]) -> bool:
-    return all("sync works, but" in (peer["problem"] or "") for peer in status["peers"])
+    return all("sync works, but" in str(peer["problem"]) for peer in status["peers"])
