@@ -53,7 +53,7 @@ mkfifo /run/stdout /run/stderr
 cat /run/stdout >$(port stdout) &
 cat /run/stderr >$(port stderr) &
 cd {directory} 2>/dev/null
-modprobe nf_conntrack
+modprobe -a nf_conntrack tun
 (insmod {module} && exec env -i {command}) </dev/null >/run/stdout 2>/run/stderr
 status=$?
 # What it has left running would hold the pipes open.

@@ -1,27 +1,13 @@
 """Nodes that are not just one Ethernet interface with a public address."""
 
-import fcntl
 import os
-import select
-import struct
-import threading
 
 import pytest
 import sockets
 from sockets import assert_serves, listen
 from wire import mac
 
-from netns_lab import servers, traffic
-from netns_lab.topology import VIP
-
-TUNSETIFF, IFF_TUN, IFF_NO_PI = 0x400454CA, 0x1, 0x1000
-
-
-def open_tun(host, name):
-    with host.entered():
-        device = os.open("/dev/net/tun", os.O_RDWR)
-    fcntl.ioctl(device, TUNSETIFF, struct.pack("16sH22x", name.encode(), IFF_TUN | IFF_NO_PI))
-    return device
+from netns_lab import links, servers, traffic
 
 
 def readdress(lab, node, interface):
@@ -38,32 +24,18 @@ def readdress(lab, node, interface):
 @pytest.fixture
 def headerless(lab):
     """Each node's link to the router becomes a pair of tun devices, with a thread as the cable."""
-    other_end = {}
-    for number, node in enumerate(lab.nodes, 1):
+    for node in lab.nodes:
         node.ip("link delete eth0")
-        near, far = open_tun(lab.router, node.name), open_tun(node, "tun0")
-        other_end |= {near: far, far: near}
-        readdress(lab, node, "tun0")
-        for family, length in ((4, 24), (6, 64)):
-            lab.router.ip(
-                f"link set {node.name} up",
-                f"address add {lab.address(node, family)[:-1]}1/{length} dev {node.name}",
-                f"route add {VIP[family]} dev {node.name} table {1000 + number}",
-            )
-    done = threading.Event()
-
-    def carry():
-        while not done.is_set():
-            for device in select.select(other_end, [], [], 0.05)[0]:
-                os.write(other_end[device], os.read(device, 2000))
-
-    cable = threading.Thread(target=carry)
-    cable.start()
-    yield
-    done.set()
-    cable.join()
-    for device in other_end:
-        os.close(device)
+    with links.tuns([((lab.router, node.name), (node, "tun0")) for node in lab.nodes]):
+        for node in lab.nodes:
+            readdress(lab, node, "tun0")
+            for family, length in ((4, 24), (6, 64)):
+                lab.router.ip(
+                    f"link set {node.name} up",
+                    f"address add {lab.address(node, family)[:-1]}1/{length} dev {node.name}",
+                )
+                lab.deliver(node, family, f"dev {node.name}")
+        yield
 
 
 def assert_rescued(lab, cluster, families=(4, 6)):

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import pytest
 import sockets
-from sockets import accept, assert_works, connect, is_homed, listen
+from sockets import accept, assert_serves, assert_works, connect, is_homed, listen
 from wire import Puppet
 
 from anycastd.datapath import hooks, libbpf
 from anycastd.ops import rundir
 from anycastd.ops.process import Process
-from netns_lab import servers, traffic
+from netns_lab import links, servers, traffic
 from netns_lab.host import tool, wait_until
 from netns_lab.launcher import ANYCASTD
 from netns_lab.product import run_dir
@@ -396,3 +396,22 @@ def test_check_needs_no_root_and_warns_of_the_key_that_it_cannot_read(paris, clu
     assert result.returncode == 0
     assert "was not checked" in result.stderr
     assert "START WINDOW" in result.stdout
+
+
+@pytest.mark.parametrize("rp_filter", [0, 1, 2])
+def test_peers_by_another_interface_under_any_rp_filter(lab, paris, tokyo, cluster, rp_filter):
+    links.add_veth(1, (paris, "back"), (tokyo, "back"))
+    text = cluster.file.read_text()
+    for end, node in enumerate(lab.nodes, 1):
+        text = text.replace(lab.address(node, 4), links.address_on(1, 6, end))
+        node.ip("address delete " + f"{links.address_on(1, 4, end)}/24 dev back")
+        node.sysctl({"net.ipv4.conf.all.rp_filter": rp_filter})
+    cluster.file.write_text(text)
+    before = snapshot(paris)
+    cluster.start("bpf")
+    lab.pin_syns(paris)
+    with listen(paris, 4) as listener:
+        assert_serves(lab, listener, 4)
+    assert paris.run("sysctl", "-n", "net.ipv4.conf.lo.forwarding") == f"{min(rp_filter, 1)}\n"
+    cluster.teardown(paris)
+    assert snapshot(paris) == before

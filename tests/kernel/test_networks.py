@@ -143,3 +143,9 @@ def test_an_upload_goes_on_where_those_errors_are_lost(
     with lab.rules("forward", "meta l4proto { icmp, ipv6-icmp } drop"):
         assert_works(client, server, 200_000)
     assert cluster.counters()["strays_cut_down"] > 100
+
+
+def test_sync_gets_through_a_way_that_silently_drops_large_packets(lab, paris, tokyo, cluster):
+    with lab.rules("forward", 'iifname != "client" oifname != "client" meta length > 700 drop'):
+        cluster.start("bpf")
+        assert cluster.status(paris)["synced"]

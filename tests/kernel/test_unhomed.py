@@ -255,3 +255,19 @@ def test_a_syn_that_came_by_an_interface_without_hooks(lab, paris, running, fami
     assert_left_alone(lab, running, "syn_unseen")
     with connect(lab, family), accept(listener) as server:
         assert sockets.is_homed(server)
+
+
+@pytest.mark.parametrize("owner_forgets", ["the socket", "everything"])
+def test_a_dead_connection_behind_dnat_is_reset(lab, paris, tokyo, running, family, owner_forgets):
+    for node in lab.nodes:
+        nat(node, "tcp dport 80 redirect to 8080")
+    listener = listen(paris, family, address="0.0.0.0" if family == 4 else "::", port=8080)
+    client, server = connect(lab, family), accept(listener)
+    lab.pin(tokyo)
+    assert_works(client, server)
+    sockets.forget(server)
+    if owner_forgets == "everything":
+        paris.run("conntrack", "--flush")
+    client.send(b"anyone?")
+    with pytest.raises(ConnectionResetError):
+        client.recv(1)

@@ -10,8 +10,10 @@ from rig import SLOT, Rig, stray
 from sockets import accept, assert_serves, assert_works, connect, is_homed, listen
 from wire import Puppet, send
 
+from anycastd.core.flows import read_stray
+from anycastd.core.kernel import Fit
 from anycastd.datapath import ipvs
-from anycastd.datapath.tcprst import Flag
+from anycastd.datapath.tcprst import Flag, Table
 from netns_lab.host import wait_until
 from netns_lab.topology import VIP
 
@@ -175,3 +177,27 @@ def test_a_tunnelled_segment_seems_to_come_by_the_way_to_its_client(lab, paris, 
             assert server.recv(5) == b"hello"
             sockets.forget(server)
     paris.sysctl(dict.fromkeys(strict, 0))
+
+
+def test_dnat_carries_its_own_connections_and_gives_up_strays(lab, paris, rig, family):
+    chain = "chain c { type nat hook prerouting priority dstnat; tcp dport 80 redirect to 9000; }"
+    with (
+        rules(paris, chain),
+        listen(paris, family, address=WILDCARD[family], port=9000) as listener,
+    ):
+        puppet = Puppet(lab, family, 41000, mss=1460)
+        assert dict(puppet.syn().options)["MSS"] == (1432 if family == 4 else 1412)
+        own = bytes(puppet.ack(0, b"hello"))
+        assert rig.device.judge([read_stray(own).question]) == bytes([Fit.SOCKET])
+        assert not rig.meet(rig.wrapped(own, family))[0]
+        with accept(listener) as server:
+            assert server.recv(5) == b"hello"
+            sockets.forget(server)
+
+        foreign = bytes(stray(family) / b"as the client sent it")
+        [record], _ = rig.meet(foreign)
+        assert (record.data[record.ip_offset :], record.slot) == (foreign, None)
+        assert record.is_translated
+        assert rig.device.judge([read_stray(foreign).question]) == bytes([Fit.NOTHING])
+        rig.device.put(Table.LEARNED, [read_stray(foreign).flow], SLOT)
+        assert not rig.meet(foreign)[0]
