@@ -91,4 +91,4 @@ class Follower:
                     narrow,
                 )
             else:
-                log.info("The way to %s takes packets of %d bytes again.", peer.name, mtu)
+                log.info("The way to %s no longer keeps the tunnel under %d bytes.", peer.name, mtu)

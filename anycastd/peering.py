@@ -116,8 +116,11 @@ class Peering:
 
     def narrow_paths(self) -> dict[Address, int]:
         """To the peers whose way takes less than the tunnel's MTU."""
-        paths, node = self._coordinator.paths, self._role.config.node
-        return {node(name).address: path.narrow for name, path in paths.items() if path.narrow}
+        return {
+            self._role.config.node(name).address: path.narrow
+            for name, path in self._coordinator.paths.items()
+            if path.narrow and self._coordinator.states[name] is not State.DOWN
+        }
 
     def report(self) -> dict[str, Any]:
         coordinator = self._coordinator

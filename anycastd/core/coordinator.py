@@ -13,7 +13,7 @@ from anycastd.core import peers
 from anycastd.core.announcer import REVIEW_INTERVAL, Announcer
 from anycastd.core.asking import Ask, Denied, Inquiry, Offer, Probe, Step
 from anycastd.core.directory import Directory
-from anycastd.core.flows import Stray
+from anycastd.core.flows import Stray, release_key
 from anycastd.core.kernel import Tables, Wire
 from anycastd.core.path_mtu import PathMtu
 from anycastd.core.peers import Peer, State
@@ -232,12 +232,12 @@ class Coordinator:
         for stray, fit in zip(strays, fits, strict=True):
             if fit:
                 self.counters["resets_withheld"] += 1
-            elif stray.is_translated:
-                # Only conntrack has forgotten it, perhaps, and would pick it up again.
-                released.append(stray.flow)
-            elif packet := reset_for(stray.segment):
-                self._wire.send_reset(packet)
-            else:
+            elif not (packet := reset_for(stray.segment)):
                 self.counters["dropped_unowned"] += 1
+            elif stray.is_translated and stray.segment.ack is not None:
+                # Only conntrack has forgotten it, perhaps, and would pick it up again.
+                released.append(release_key(stray.flow, stray.segment.ack))
+            else:
+                self._wire.send_reset(packet)
         if released:
             self.directory.release(self._now, released)

@@ -49,11 +49,11 @@ class Directory:
         for flows in _batches([key for key in keys if key not in claimed]):
             self._tables.forget(flows)
 
-    def release(self, now: float, flows: Sequence[bytes]) -> None:
-        """Has the hooks leave these to the local stack for a while."""
-        self.learned(self._member.name, flows)
-        self._released.append((now + RELEASE_LASTS, flows))
-        self._counters["released"] += len(flows)
+    def release(self, now: float, keys: Sequence[bytes]) -> None:
+        """Each is a `release_key`, and holds for a while."""
+        self.learned(self._member.name, keys)
+        self._released.append((now + RELEASE_LASTS, keys))
+        self._counters["released"] += len(keys)
 
     def end_releases(self, now: float) -> None:
         while self._released and self._released[0][0] <= now:

@@ -23,6 +23,7 @@ _NUMBERS = struct.Struct("!IIIB?2x")
 FLOW_LENGTH = _FLOW.size
 QUESTION_LENGTH = _FLOW.size + _NUMBERS.size
 
+_FAMILY_AT, _RELEASED = 36, 0x80
 _LONGEST_PACKET = 40 + 0xFFFF
 _NO_NUMBERS = bytes(_NUMBERS.size)
 
@@ -82,6 +83,14 @@ def flow_of(segment: Segment) -> bytes:
 def flow_without_ports(datagram: Datagram) -> bytes:
     family = 4 if len(datagram.source) == 4 else 6
     return _FLOW.pack(datagram.source, datagram.destination, 0, 0, family)
+
+
+def release_key(flow: bytes, ack: int) -> bytes:
+    """Among the learned, it has the hooks leave strays with about this ACK number to NAT.
+
+    The flow alone would also cover the next connection on these ports, wherever that is.
+    """
+    return flow[:_FAMILY_AT] + (flow[_FAMILY_AT] | _RELEASED | ack & ~0xFF).to_bytes(4, "little")
 
 
 def whether_it_exists(flow: bytes) -> bytes:

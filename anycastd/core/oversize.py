@@ -76,8 +76,8 @@ def _smaller_segments(head: bytes, tcp: bytes, datagram: Datagram, room: int) ->
     ends = datagram.source, datagram.destination
     seq, flags, header_length = int.from_bytes(tcp[4:8]), tcp[13], (tcp[12] >> 4) * 4
     data, size = tcp[header_length:], room - len(head) - header_length
-    # New checksums must not vouch for damaged bytes.
-    if size <= 0 or flags & (RST | _URG) or headers.checksum(tcp, TCP, *ends):
+    # Long headers would multiply a packet, and new checksums must not vouch for damaged bytes.
+    if size < room // 2 or flags & (RST | _URG) or headers.checksum(tcp, TCP, *ends):
         return []
     if not _SIGNATURES.isdisjoint(options_of(tcp)):
         return []

@@ -14,6 +14,8 @@ from anycastd.core.kernel import Tables, Wire
 from anycastd.core.services import Address, ServiceTable
 from anycastd.datapath.network import Network
 
+_LEAST_CLAMPED = 576  # bytes
+
 
 @dataclass(frozen=True)
 class Role:
@@ -59,7 +61,10 @@ class Role:
     def largest_mss(self, network: Network) -> tuple[int, int]:
         """For IPv4 and for IPv6, so that a client's segments fit from whichever peer."""
         mtu = min(self.path_mtus(network).values(), default=self.tunnel_mtu(network))
-        room = mtu - tunnel.overhead(self.config.encapsulations, self.tunnel_family)
+        # One bad way must not slow every client to a crawl. Its strays are cut down.
+        room = max(mtu, min(_LEAST_CLAMPED, self.tunnel_mtu(network))) - tunnel.overhead(
+            self.config.encapsulations, self.tunnel_family
+        )
         return tunnel.largest_mss(room, 4), tunnel.largest_mss(room, 6)
 
 

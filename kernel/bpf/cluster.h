@@ -12,6 +12,8 @@
 /* Where a packet goes is a peer's slot, or one of these. */
 #define WAY_LOCAL MAX_SLOTS
 #define WAY_ASK (MAX_SLOTS + 1)
+/* Beside a slot: the first fragment went to the daemon, so conntrack there waits for the others. */
+#define WAY_TOO_NARROW (2 * MAX_SLOTS)
 
 struct settings {
 	__u64 namespace; /* the cookie of the network namespace that we serve */
@@ -142,6 +144,11 @@ static __always_inline struct peer *reachable_peer(__u8 slot)
 	struct peer *peer = bpf_map_lookup_elem(&peers, &key);
 
 	return peer && peer->exists && !is_down[slot] ? peer : NULL;
+}
+
+static __always_inline struct peer *peer_on(__u32 way)
+{
+	return (way & ~WAY_TOO_NARROW) < MAX_SLOTS ? reachable_peer(way) : NULL;
 }
 
 static __always_inline __u32 slot_of(__u32 number)

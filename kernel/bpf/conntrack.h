@@ -27,7 +27,7 @@
 #define CT_FIRST_TIMEOUT_MS 60000 /* until the final ACK sets the real one */
 
 #define DECOY_DISTANCE (1 << 20)
-#define MAX_UNACKED_AT_EITHER_END (1 << 20) /* of a connection's life */
+#define UNACKED_BEYOND_WINDOW (1 << 20)
 
 #define CT_OPTIONS { .netns_id = BPF_F_CURRENT_NETNS, .l4proto = PROTOCOL_TCP }
 
@@ -88,24 +88,26 @@ static __always_inline struct nf_conn *find_tracked(struct __sk_buff *skb, const
  *
  * The numbers count only while it opens or has closed: that is when another node may have the same
  * ports. In between, a flow table may carry the packets past conntrack, whose numbers then lag.
+ * Closed only means that it has seen both FINs: a whole window may still be in flight.
  */
 static __noinline bool fits_translated(struct __sk_buff *skb, const struct segment *seg)
 {
 	struct nf_conn *entry;
-	__u32 status, state, sent;
+	__u32 status, state, sent, window;
 
 	if (!settings.has_conntrack || !(entry = find_tracked(skb, &seg->flow)))
 		return false;
 	status = entry->status;
 	state = BPF_CORE_READ(entry, proto.tcp.state);
 	sent = BPF_CORE_READ(entry, proto.tcp.seen[1].td_end);
+	window = BPF_CORE_READ(entry, proto.tcp.seen[0].td_maxwin);
 	bpf_ct_release(entry);
 	if ((status & (CT_DESTINATION_NAT | CT_SEQUENCE_ADJUSTED)) != CT_DESTINATION_NAT)
 		return status & CT_TRANSLATED;
 	if (!has_ack_number(seg) || (state != CT_TCP_SYN_SENT && state != CT_TCP_SYN_RECEIVED &&
 				     state != CT_TCP_TIME_WAIT && state != CT_TCP_CLOSE))
 		return true;
-	return sent - seg->ack <= MAX_UNACKED_AT_EITHER_END;
+	return sent - seg->ack <= window + UNACKED_BEYOND_WINDOW;
 }
 
 static __always_inline void track(struct __sk_buff *skb, const struct flow *flow, __u32 mark)

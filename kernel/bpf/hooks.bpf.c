@@ -12,6 +12,7 @@
 #include "tunnel.h"
 
 #define VLAN_ID_MASK 0xfff
+#define RELEASED 0x80
 
 /* anycastd/datapath/firewall.py has the rule that queues these. */
 #define MARK_ASK 0xac7c0000
@@ -46,27 +47,36 @@ static __always_inline int queue_within_limit(struct __sk_buff *skb, const struc
 	return may_trouble_daemon(&seg->flow) ? queue(skb, mark) : drop(DROPPED_OVER_LIMIT);
 }
 
+/* No node has it, but NAT here may only have forgotten it. See `release_key` in flows.py. */
+static __noinline bool is_released(const struct segment *seg)
+{
+	struct flow key = seg->flow;
+
+	key.family |= RELEASED | (seg->ack & ~0xff);
+	return bpf_map_lookup_elem(&learned, &key);
+}
+
 /* For a segment that fits nothing here. */
 static __always_inline __u32 way_of_stray(const struct segment *seg)
 {
 	__u8 *announcer = bpf_map_lookup_elem(&learned, &seg->flow);
+	bool is_translated = is_relayed(&seg->flow, RELAY_TRACKED);
 
-	/* No node has it, but NAT here may only have forgotten it. */
-	if (announcer && *announcer == settings.slot)
+	if (is_translated && is_released(seg))
 		return WAY_LOCAL;
 	if (seg->tunnelled) /* line 3 */
 		return WAY_ASK;
 	if (announcer && reachable_peer(*announcer)) /* line 4 */
 		return *announcer;
-	if (has_ack_number(seg) && reachable_peer(slot_of(seg->ack)) &&
-	    !is_relayed(&seg->flow, RELAY_TRACKED)) /* line 5 */
+	if (has_ack_number(seg) && reachable_peer(slot_of(seg->ack)) && !is_translated) /* line 5 */
 		return slot_of(seg->ack);
 	return WAY_ASK; /* line 6 */
 }
 
 __noinline int divert(struct __sk_buff *skb, const struct segment *seg, __u32 way)
 {
-	struct peer *peer = way < MAX_SLOTS ? reachable_peer(way) : NULL;
+	struct peer *peer = peer_on(way);
+	__u8 slot = way;
 
 	if (!seg)
 		return HOOK_NEXT;
@@ -79,15 +89,17 @@ __noinline int divert(struct __sk_buff *skb, const struct segment *seg, __u32 wa
 			skb, seg, MARK_ASK | MARK_TRANSLATED * is_relayed(&seg->flow, RELAY_TRACKED));
 	/* Before the queue, conntrack would hold a fragment until the others have come here too. */
 	if (settings.daemon_forwards && !seg->fragment)
-		return queue(skb, MARK_FORWARD | way);
-	if (is_too_big_for(skb, seg, peer)) /* the daemon cuts it down, and tells the client */
-		return queue_within_limit(skb, seg, MARK_FORWARD | way);
-	return send_to_peer(skb, seg, peer, way);
+		return queue(skb, MARK_FORWARD | slot);
+	/* The daemon cuts it down, and tells the client. */
+	if (way & WAY_TOO_NARROW || is_too_big_for(skb, seg, peer))
+		return queue_within_limit(skb, seg, MARK_FORWARD | slot);
+	return send_to_peer(skb, seg, peer, slot);
 }
 
 /* Sets the way, unless that is to the local stack. */
 static __always_inline int decide(struct __sk_buff *skb, const struct segment *seg, __u32 *way)
 {
+	struct peer *peer;
 	int verdict;
 
 	if (seg->is_later_fragment) {
@@ -103,6 +115,8 @@ static __always_inline int decide(struct __sk_buff *skb, const struct segment *s
 	if (verdict != GO_ON)
 		return verdict;
 	*way = way_of_stray(seg);
+	if (seg->fragment && (peer = peer_on(*way)) && is_too_big_for(skb, seg, peer))
+		*way |= WAY_TOO_NARROW;
 	return *way == WAY_LOCAL ? deliver(DELIVERED_TRANSLATED) : GO_ON;
 }
 

@@ -223,8 +223,7 @@ static __always_inline void skip_extensions(struct __sk_buff *skb, struct segmen
 		if (next == PROTOCOL_FRAGMENT) {
 			seg->fragment = true;
 			if (header.detail & bpf_htons(IPV6_FRAGMENT_OFFSET)) {
-				seg->is_later_fragment = header.next_header == PROTOCOL_TCP ||
-							 header.next_header == PROTOCOL_DESTINATION;
+				seg->is_later_fragment = header.next_header == PROTOCOL_TCP;
 				return;
 			}
 			header.length = 0;

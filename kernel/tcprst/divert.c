@@ -8,6 +8,18 @@ static bool is_reachable(const struct tcprst_node *node, unsigned int way)
 	       !READ_ONCE(node->down.is_down[way]);
 }
 
+/* No node has it, but NAT here may only have forgotten it. */
+static bool is_released(struct tcprst_node *node, const struct tcprst_segment *seg)
+{
+	struct tcprst_flow key = seg->flow;
+	int i;
+
+	key.family |= TCPRST_RELEASED;
+	for (i = 0; i < sizeof(key.zero); i++)
+		key.zero[i] = seg->ack >> 8 * (i + 1);
+	return tcprst_table_find(node->tables[TCPRST_TABLE_LEARNED], &key);
+}
+
 unsigned int tcprst_way_of_stray(struct tcprst_node *node, const struct sk_buff *skb,
 				 const struct tcprst_segment *seg)
 {
@@ -15,8 +27,7 @@ unsigned int tcprst_way_of_stray(struct tcprst_node *node, const struct sk_buff 
 	unsigned int announcer = learned ? READ_ONCE(*learned) : TCPRST_WAY_ASK;
 	unsigned int home = seg->ack >> tcprst_cluster(node)->range_bits;
 
-	/* No node has it, but NAT here may only have forgotten it. */
-	if (announcer == tcprst_cluster(node)->config.slot)
+	if (seg->is_translated && is_released(node, seg))
 		return TCPRST_WAY_LOCAL;
 	if (tcprst_is_tunnelled(node, skb))	/* line 3 */
 		return TCPRST_WAY_ASK;

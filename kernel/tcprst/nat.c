@@ -9,7 +9,7 @@
 
 #include "tcprst.h"
 
-#define MAX_UNACKED_AT_EITHER_END (1U << 20)	/* of a connection's life */
+#define UNACKED_BEYOND_WINDOW (1U << 20)
 #define AT_EITHER_END	(BIT(TCP_CONNTRACK_SYN_SENT) | BIT(TCP_CONNTRACK_SYN_RECV) | \
 			 BIT(TCP_CONNTRACK_TIME_WAIT) | BIT(TCP_CONNTRACK_CLOSE))
 
@@ -30,6 +30,7 @@ bool tcprst_nat_applies(const struct sk_buff *skb)
 /*
  * The numbers count only while it opens or has closed: that is when another node may have the same
  * ports. In between, a flow table may carry the packets past conntrack, whose numbers then lag.
+ * Closed only means that it has seen both FINs: a whole window may still be in flight.
  */
 static bool fits(const struct nf_conn *ct, const struct tcprst_segment *seg)
 {
@@ -37,7 +38,8 @@ static bool fits(const struct nf_conn *ct, const struct tcprst_segment *seg)
 
 	return !(seg->flags & TCPHDR_ACK) || !(BIT(READ_ONCE(tcp->state)) & AT_EITHER_END) ||
 	       (READ_ONCE(ct->status) & (IPS_DST_NAT | IPS_SEQ_ADJUST)) != IPS_DST_NAT ||
-	       READ_ONCE(tcp->seen[IP_CT_DIR_REPLY].td_end) - seg->ack <= MAX_UNACKED_AT_EITHER_END;
+	       READ_ONCE(tcp->seen[IP_CT_DIR_REPLY].td_end) - seg->ack <=
+	       READ_ONCE(tcp->seen[IP_CT_DIR_ORIGINAL].td_maxwin) + UNACKED_BEYOND_WINDOW;
 }
 
 /* For a segment that conntrack has not seen. */

@@ -74,8 +74,7 @@ static void skip_extensions(const struct sk_buff *skb, u8 protocol, struct tcprs
 		if (protocol == NEXTHDR_FRAGMENT) {
 			seg->fragment = true;
 			if (header->frag_off & htons(IP6_OFFSET)) {
-				seg->is_later_fragment = header->nexthdr == NEXTHDR_TCP ||
-							 header->nexthdr == NEXTHDR_DEST;
+				seg->is_later_fragment = header->nexthdr == NEXTHDR_TCP;
 				return;
 			}
 			seg->l4 += sizeof(*header);

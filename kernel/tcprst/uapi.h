@@ -185,9 +185,15 @@ enum tcprst_answer {
 	TCPRST_FITS_SOCKET,
 };
 
+/*
+ * A learned flow with this bit in its family leaves strays to DNAT: those whose ACK number has, in
+ * its upper three bytes, what `zero` holds, lowest first.
+ */
+#define TCPRST_RELEASED		0x80
+
 enum tcprst_table_id {
 	TCPRST_TABLE_ANNOUNCED,	/* each value is 0, or 1 after the close event */
-	TCPRST_TABLE_LEARNED,	/* each value is a slot; our own stands for the local stack */
+	TCPRST_TABLE_LEARNED,	/* each value is a slot */
 	__TCPRST_TABLES
 };
 

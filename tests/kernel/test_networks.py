@@ -6,9 +6,9 @@ import pytest
 import sockets
 from bench import CHECKSUM_COMPLETE, DROP, NEXT, REDIRECT, SECRETS, Bench, ends, from_peer, to_peer
 from cases import fragment_cases, geneve_cases
-from scapy.layers.inet import TCP
+from scapy.layers.inet import IP, TCP, fragment
 from sockets import accept, assert_works, connect, listen, next_seq, tcp_info
-from wire import PUPPET, icmp_error, ip, send
+from wire import PUPPET, Puppet, icmp_error, ip, send
 
 from anycastd.core.decision import Action
 from anycastd.core.tunnel import Tunnel
@@ -149,3 +149,30 @@ def test_sync_gets_through_a_way_that_silently_drops_large_packets(lab, paris, t
     with lab.rules("forward", 'iifname != "client" oifname != "client" meta length > 700 drop'):
         cluster.start("bpf")
         assert cluster.status(paris)["synced"]
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_fragment_that_is_too_big_gets_through(lab, paris, tokyo, cluster, datapath, tracked):
+    if tracked:
+        tokyo.nft("table inet t { chain c { type filter hook input priority 0; ct state new; }; }")
+    listener = listen(paris, 4)
+    cluster.start(datapath)
+    puppet = Puppet(lab, 4, timestamps=False)
+    puppet.syn()
+    puppet.send(puppet.ack())
+    server = accept(listener)
+    lab.pin(tokyo)
+    puppet.send(*fragment(IP(bytes(puppet.ack(data=bytes(1460)))), 1472))
+    assert sockets.receive(server, 1460) == bytes(1460)
+
+
+def test_a_narrow_way_lowers_the_mss_only_so_far_and_only_while_it_is_used(lab, paris, running):
+    def has_mss(expected):
+        with connect(lab, 4) as client, accept(listener):
+            return tcp_info(client)["mss"] + 12 == expected  # with the timestamp
+
+    listener = listen(paris, 4)
+    with lab.rules("forward", "meta l4proto gre meta length > 300 drop"):
+        wait_until(lambda: has_mss(576 - 28 - 40), "the MSS to fall")
+        running.teardown(lab.nodes[1])
+        wait_until(lambda: has_mss(1432), "it to rise")

@@ -7,11 +7,12 @@ import sockets
 from scapy.layers.inet import TCP
 from scapy.layers.inet6 import IPv6
 from sockets import accept, assert_serves, assert_works, connect, listen
-from wire import Capture, Puppet, is_synack, send
+from wire import Capture, Puppet, ip, is_synack, send
 
+from netns_lab.host import wait_until
 from netns_lab.topology import VIP
 
-IPPROTO_MPTCP, TCP_SAVE_SYN, TCP_SAVED_SYN = 262, 27, 28
+IPPROTO_MPTCP, TCP_SAVE_SYN, TCP_SAVED_SYN, SO_SNDBUFFORCE = 262, 27, 28, 32
 TRANSPARENT = {4: (socket.SOL_IP, socket.IP_TRANSPARENT, 1), 6: (socket.IPPROTO_IPV6, 75, 1)}
 NFT_FAMILY = {4: "ip", 6: "ip6"}
 
@@ -271,3 +272,48 @@ def test_a_dead_connection_behind_dnat_is_reset(lab, paris, tokyo, running, fami
     client.send(b"anyone?")
     with pytest.raises(ConnectionResetError):
         client.recv(1)
+
+
+@pytest.fixture
+def redirected(lab, running):
+    """A listener behind DNAT on each node, which each has been seen to answer."""
+    listeners = []
+    for node in reversed(lab.nodes):
+        nat(node, "tcp dport 80 redirect to 8080")
+        listeners.insert(0, listen(node, 4, address="0.0.0.0", port=8080))
+        lab.pin(node)
+        assert_serves(lab, listeners[0], 4, count=1)
+    return listeners
+
+
+@pytest.mark.parametrize("flags", ["R", "A"])
+def test_a_dead_connection_behind_dnat_does_not_doom_its_ports(
+    lab, paris, tokyo, running, redirected, flags
+):
+    lab.pin(tokyo)
+    header = TCP(sport=41000, dport=80, flags=flags, ack=5)
+    send(lab.client, ip(lab.address(lab.client, 4), VIP[4]) / header)
+    settled = "released" if flags == "A" else "dropped_unowned"
+    wait_until(lambda: running.counters(tokyo)[settled], "the denial")
+    lab.pin_syns(paris)
+    assert_serves(lab, redirected[0], 4, count=1, source_port=41000)
+
+
+def test_a_closing_connection_behind_dnat_with_much_in_flight(
+    lab, paris, tokyo, running, redirected
+):
+    """Conntrack calls it TIME_WAIT as soon as it has seen both FINs and any ACK."""
+    paris.ip("route change default via 10.0.1.1 initcwnd 2000")
+    puppet = Puppet(lab, 4, timestamps=False)
+    puppet.syn()
+    puppet.send(puppet.ack(), puppet.ack(flags="FA"))
+    server = accept(redirected[0])
+    assert server.recv(1) == b""
+    server.setsockopt(socket.SOL_SOCKET, SO_SNDBUFFORCE, 8 << 20)
+    server.sendall(bytes(1_500_000))
+    server.close()
+    puppet.expect(lambda tcp: tcp.flags.F)
+    for node, acknowledged in ((paris, 1400), (tokyo, 2800)):
+        lab.pin(node)
+        puppet.send(puppet.segment("A", puppet.isn + 2, puppet.synack.seq + 1 + acknowledged))
+    wait_until(lambda: running.counters(tokyo)["owners_found"], "the owner to say yes")

@@ -10,7 +10,7 @@ from rig import SLOT, Rig, stray
 from sockets import accept, assert_serves, assert_works, connect, is_homed, listen
 from wire import Puppet, send
 
-from anycastd.core.flows import read_stray
+from anycastd.core.flows import read_stray, release_key
 from anycastd.core.kernel import Fit
 from anycastd.datapath import ipvs
 from anycastd.datapath.tcprst import Flag, Table
@@ -199,5 +199,7 @@ def test_dnat_carries_its_own_connections_and_gives_up_strays(lab, paris, rig, f
         assert (record.data[record.ip_offset :], record.slot) == (foreign, None)
         assert record.is_translated
         assert rig.device.judge([read_stray(foreign).question]) == bytes([Fit.NOTHING])
-        rig.device.put(Table.LEARNED, [read_stray(foreign).flow], SLOT)
+        rig.device.put(Table.LEARNED, [release_key(read_stray(foreign).flow, 0x12345678)], SLOT)
+        assert rig.meet(foreign)[0]
+        foreign = stray(family, ack=0x12345678)
         assert not rig.meet(foreign)[0]

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scapy.layers.inet import ICMP, IP, TCP, IPOption_NOP, defragment, fragment
-from scapy.layers.inet6 import ICMPv6PacketTooBig, IPv6, IPv6ExtHdrDestOpt
+from scapy.layers.inet6 import ICMPv6PacketTooBig, IPv6, IPv6ExtHdrDestOpt, PadN
 from wire import icmp_error
 
 from anycastd.core.oversize import cut_down, too_big_for
@@ -32,7 +32,7 @@ def read(packet):
     return parsed
 
 
-@given(st.sampled_from(NETWORKS), st.integers(100, 1400), st.integers(0, 2**32 - 1))
+@given(st.sampled_from(NETWORKS), st.integers(200, 1400), st.integers(0, 2**32 - 1))
 def test_the_pieces_of_a_segment_fit_and_say_the_same(network, room, seq):
     header = TCP(seq=seq, ack=5, flags="FPAC", options=[("Timestamp", (1, 2))])
     pieces = cut_down(bytes(network / header / DATA), room)
@@ -57,6 +57,11 @@ def test_the_pieces_of_a_segment_fit_and_say_the_same(network, room, seq):
 )
 def test_what_cutting_would_falsify_is_not_cut(header):
     assert cut_down(bytes(V4 / header / DATA), 1000) == []
+
+
+def test_long_headers_do_not_multiply_a_packet():
+    padding = IPv6ExtHdrDestOpt(options=[PadN(optdata=bytes(250))] * 5)
+    assert cut_down(bytes(V6 / padding / TCP(flags="A") / DATA), 1400) == []
 
 
 def test_a_fragment_becomes_smaller_ones():
