@@ -129,6 +129,10 @@ class BpfDatapath:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.tables.serve_events, listener)
             nursery.start_soon(firewall.watch, self._queued_families, self._restore_rules)
+            nursery.start_soon(
+                firewall.watch_for_diversion,
+                *(self._queued_families, self._programs.queued, self._queue.arrivals),
+            )
             await self._queue.serve()
 
     def hooked_interfaces(self) -> list[str]:

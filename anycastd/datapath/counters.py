@@ -33,6 +33,7 @@ BPF = (
     "unhomed_options",
     "unhomed_syncookies_off",
     "unhomed_translated",
+    "unhomed_nat",
     "unhomed_conntrack",
     "unhomed_firewall",
     "unhomed_syn_unseen",

@@ -4,6 +4,7 @@ It stands in the raw table, so that conntrack and the host's own rules never see
 --queue-bypass: with the daemon away, a stray must be dropped, not handed to the stack and reset.
 """
 
+import contextlib
 import logging
 import subprocess
 from collections.abc import Callable, Collection
@@ -27,6 +28,8 @@ MARK_TRANSLATED = 1  # of one to ask about
 
 # Seconds between two looks. Only nftables tells of its changes.
 _LEAST_REST, _LEGACY_INTERVAL = 0.25, 2.0
+
+_DIVERSION_INTERVAL, _MOST_MISSES, _QUIET = 0.5, 3, 60.0
 
 _TABLE, _CHAIN = "raw", "PREROUTING"
 _RULE = (
@@ -85,6 +88,45 @@ async def watch(versions: Collection[int], restore: Callable[[], None]) -> None:
             await trio.sleep(max(_LEAST_REST, min(5 * (trio.current_time() - began), 5)))
             with trio.move_on_after(_LEGACY_INTERVAL if is_legacy or complaint else float("inf")):
                 await changes.wait()
+
+
+async def watch_for_diversion(
+    versions: Collection[int], marked: Callable[[], int], arrived: Callable[[], int]
+) -> None:
+    """Moves the rules to the front if marked strays never arrive, as when one before accepts them.
+
+    Not sooner: another program may want to be first too, and would move its own back each time.
+    """
+    before, misses, quiet_until = (marked(), arrived()), 0, 0.0
+    while versions:
+        await trio.sleep(_DIVERSION_INTERVAL)
+        now = marked(), arrived()
+        misses = 0 if now[1] != before[1] else misses + (now[0] != before[0])
+        before = now
+        if misses < _MOST_MISSES:
+            continue
+        misses = 0
+        with contextlib.suppress(Unsupported):  # `watch` tells of that
+            if any([await trio.to_thread.run_sync(_move_to_front, each) for each in versions]):
+                log.warning("Another rule took the strays, so the NFQUEUE rule is first again.")
+            elif trio.current_time() >= quiet_until:
+                quiet_until = trio.current_time() + _QUIET
+                log.warning(
+                    "Strays do not reach the daemon: does the firewall change their mark, or drop "
+                    "them, before iptables' raw table?"
+                )
+
+
+def _move_to_front(version: int) -> bool:
+    """Returns whether the rule was there, and not at the front."""
+    command = [_tool(version), "--wait", "10", "--table", _TABLE, "--list-rules", _CHAIN, "1"]
+    first = subprocess.run(command, capture_output=True, text=True, check=False)
+    if first.returncode or "--comment anycastd" in first.stdout or not _has_rule(version):
+        return False
+    _change(version, "--delete")
+    if not _has_rule(version):
+        _change(version, "--insert")
+    return True
 
 
 def _has_rule(version: int) -> bool:

@@ -4,6 +4,7 @@ pyroute2's calls block and its async API needs asyncio, so under trio call `surv
 """
 
 import contextlib
+import errno
 import os
 import socket
 from collections.abc import Iterable, Iterator, Mapping
@@ -48,7 +49,8 @@ def netlink_errors_as_os_errors() -> Iterator[None]:
     try:
         yield
     except NetlinkError as error:
-        raise OSError(error.code, os.strerror(error.code), "netlink") from error
+        code = error.code if error.code > 0 else errno.EAGAIN  # a listing that a change cut short
+        raise OSError(code, os.strerror(code), "netlink") from error
 
 
 def namespace_cookie() -> int:

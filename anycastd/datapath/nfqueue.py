@@ -80,6 +80,10 @@ class StrayQueue:
             await trio.lowlevel.wait_readable(self._socket)
             self._queue.run_socket(cast(socket.socket, _Batch(self._socket)))
 
+    def arrivals(self) -> int:
+        """Changes with each packet that reaches the queue, even a full one."""
+        return sum((_statistics() or [])[5:8])
+
     def overflows(self) -> int:
         """The library swallows ENOBUFS, so only the kernel knows."""
         fields = _statistics()

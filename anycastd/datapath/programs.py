@@ -110,6 +110,9 @@ class Programs:
     def counters(self) -> dict[str, int]:
         return {name: self._counters.sum_over_cpus(i) for i, name in enumerate(counters.BPF)}
 
+    def queued(self) -> int:
+        return self._counters.sum_over_cpus(counters.BPF.index("queued"))
+
     def relayed(self) -> list[tuple[Address, int]]:
         return [
             (ip_address(address[: 4 if family == 4 else 16]), int.from_bytes(port))

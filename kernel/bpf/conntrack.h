@@ -16,18 +16,21 @@
 #define CT_SOURCE_NAT (1 << 4)
 #define CT_DESTINATION_NAT (1 << 5)
 #define CT_SEQUENCE_ADJUSTED (1 << 6)
+#define CT_NAT_HAS_LOOKED (1 << 7 | 1 << 8)
 #define CT_HELPER (1 << 13)
+#define CT_OFFLOADED (1 << 14)
 #define CT_TRANSLATED (CT_SOURCE_NAT | CT_DESTINATION_NAT | CT_SEQUENCE_ADJUSTED)
 
 #define CT_TCP_SYN_SENT 1
 #define CT_TCP_SYN_RECEIVED 2
 #define CT_TCP_TIME_WAIT 7
 #define CT_TCP_CLOSE 8
+#define CT_TCP_LIBERAL 0x08
 #define CT_INFO_BITS 7UL
 #define CT_FIRST_TIMEOUT_MS 60000 /* until the final ACK sets the real one */
 
 #define DECOY_DISTANCE (1 << 20)
-#define UNACKED_BEYOND_WINDOW (1 << 20)
+#define BEYOND_WINDOW (1 << 20)
 
 #define CT_OPTIONS { .netns_id = BPF_F_CURRENT_NETNS, .l4proto = PROTOCOL_TCP }
 
@@ -74,6 +77,17 @@ static __always_inline bool conntrack_allows_homing(struct __sk_buff *skb)
 	return !(BPF_CORE_READ(entry, status) & CT_HELPER) && !is_in_a_zone(entry);
 }
 
+/*
+ * Whether NAT is on, even if no rule of it matches. Its input hook takes a packet's socket away if
+ * that has another port, and the kfunc's socket has none yet: the final ACK would draw a reset.
+ */
+static __always_inline bool nat_has_looked(struct __sk_buff *skb)
+{
+	struct nf_conn *entry = tracked_as(skb);
+
+	return settings.has_conntrack && entry && BPF_CORE_READ(entry, status) & CT_NAT_HAS_LOOKED;
+}
+
 static __always_inline struct nf_conn *find_tracked(struct __sk_buff *skb, const struct flow *flow)
 {
 	struct bpf_ct_opts options = CT_OPTIONS;
@@ -83,31 +97,46 @@ static __always_inline struct nf_conn *find_tracked(struct __sk_buff *skb, const
 	return bpf_skb_ct_lookup(skb, &tuple, size, &options, sizeof(options));
 }
 
+static __always_inline bool is_near(__u32 number, __u32 other, __u32 window)
+{
+	return number - other + window + BEYOND_WINDOW <= 2 * (window + BEYOND_WINDOW);
+}
+
 /*
- * Whether the segment is of a connection that NAT takes elsewhere, as into a container.
- *
- * The numbers count only while it opens or has closed: that is when another node may have the same
- * ports. In between, a flow table may carry the packets past conntrack, whose numbers then lag.
- * Closed only means that it has seen both FINs: a whole window may still be in flight.
+ * Another node may have the same ports, so the numbers count. While the connection opens, or has
+ * shown both FINs, conntrack's are exact. In between they can lag, so either of the two will do; and
+ * they say nothing once it was picked up midway, or a flow table carries its packets.
  */
+static __always_inline bool has_numbers_of(struct nf_conn *entry, const struct segment *seg)
+{
+	__u32 state = BPF_CORE_READ(entry, proto.tcp.state);
+	__u32 sent = BPF_CORE_READ(entry, proto.tcp.seen[1].td_end);
+	__u32 window = BPF_CORE_READ(entry, proto.tcp.seen[0].td_maxwin);
+
+	if (state == CT_TCP_SYN_SENT || state == CT_TCP_SYN_RECEIVED || state == CT_TCP_TIME_WAIT ||
+	    state == CT_TCP_CLOSE)
+		return sent - seg->ack <= window + BEYOND_WINDOW;
+	return entry->status & CT_OFFLOADED ||
+	       BPF_CORE_READ(entry, proto.tcp.seen[0].flags) & CT_TCP_LIBERAL ||
+	       is_near(seg->ack, sent, window) ||
+	       is_near(seg->seq, BPF_CORE_READ(entry, proto.tcp.seen[0].td_end),
+		       BPF_CORE_READ(entry, proto.tcp.seen[1].td_maxwin));
+}
+
+/* Whether the segment is of a connection that NAT takes elsewhere, as into a container. */
 static __noinline bool fits_translated(struct __sk_buff *skb, const struct segment *seg)
 {
 	struct nf_conn *entry;
-	__u32 status, state, sent, window;
+	bool fits;
 
 	if (!settings.has_conntrack || !(entry = find_tracked(skb, &seg->flow)))
 		return false;
-	status = entry->status;
-	state = BPF_CORE_READ(entry, proto.tcp.state);
-	sent = BPF_CORE_READ(entry, proto.tcp.seen[1].td_end);
-	window = BPF_CORE_READ(entry, proto.tcp.seen[0].td_maxwin);
+	if ((entry->status & (CT_DESTINATION_NAT | CT_SEQUENCE_ADJUSTED)) == CT_DESTINATION_NAT)
+		fits = !has_ack_number(seg) || has_numbers_of(entry, seg);
+	else
+		fits = entry->status & CT_TRANSLATED;
 	bpf_ct_release(entry);
-	if ((status & (CT_DESTINATION_NAT | CT_SEQUENCE_ADJUSTED)) != CT_DESTINATION_NAT)
-		return status & CT_TRANSLATED;
-	if (!has_ack_number(seg) || (state != CT_TCP_SYN_SENT && state != CT_TCP_SYN_RECEIVED &&
-				     state != CT_TCP_TIME_WAIT && state != CT_TCP_CLOSE))
-		return true;
-	return sent - seg->ack <= window + UNACKED_BEYOND_WINDOW;
+	return fits;
 }
 
 static __always_inline void track(struct __sk_buff *skb, const struct flow *flow, __u32 mark)

@@ -141,6 +141,7 @@ struct nf_conntrack_zone {
 struct ip_ct_tcp_state {
 	__u32 td_end;
 	__u32 td_maxwin;
+	__u8 flags;
 };
 
 struct ip_ct_tcp {

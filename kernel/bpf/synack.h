@@ -35,6 +35,8 @@ static __noinline enum counter judge_listener(struct __sk_buff *skb, const struc
 		return UNHOMED_MPTCP;
 	if (!kernel_net(skb)->ipv4.sysctl_tcp_syncookies)
 		return UNHOMED_SYNCOOKIES_OFF;
+	if (nat_has_looked(skb))
+		return UNHOMED_NAT;
 	return conntrack_allows_homing(skb) ? HOMED : UNHOMED_CONNTRACK;
 }
 

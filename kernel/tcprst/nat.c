@@ -9,7 +9,7 @@
 
 #include "tcprst.h"
 
-#define UNACKED_BEYOND_WINDOW (1U << 20)
+#define BEYOND_WINDOW	(1U << 20)
 #define AT_EITHER_END	(BIT(TCP_CONNTRACK_SYN_SENT) | BIT(TCP_CONNTRACK_SYN_RECV) | \
 			 BIT(TCP_CONNTRACK_TIME_WAIT) | BIT(TCP_CONNTRACK_CLOSE))
 
@@ -27,19 +27,30 @@ bool tcprst_nat_applies(const struct sk_buff *skb)
 	return ct && is_translated(ct);
 }
 
+static bool is_near(u32 number, u32 other, u32 window)
+{
+	return number - other + window + BEYOND_WINDOW <= 2 * (window + BEYOND_WINDOW);
+}
+
 /*
- * The numbers count only while it opens or has closed: that is when another node may have the same
- * ports. In between, a flow table may carry the packets past conntrack, whose numbers then lag.
- * Closed only means that it has seen both FINs: a whole window may still be in flight.
+ * Another node may have the same ports, so the numbers count. While the connection opens, or has
+ * shown both FINs, conntrack's are exact. In between they can lag, so either of the two will do; and
+ * they say nothing once it was picked up midway, or a flow table carries its packets.
  */
 static bool fits(const struct nf_conn *ct, const struct tcprst_segment *seg)
 {
-	const struct ip_ct_tcp *tcp = &ct->proto.tcp;
+	const struct ip_ct_tcp_state *client = &ct->proto.tcp.seen[IP_CT_DIR_ORIGINAL];
+	const struct ip_ct_tcp_state *server = &ct->proto.tcp.seen[IP_CT_DIR_REPLY];
+	u32 sent = READ_ONCE(server->td_end), window = READ_ONCE(client->td_maxwin);
+	unsigned long status = READ_ONCE(ct->status);
 
-	return !(seg->flags & TCPHDR_ACK) || !(BIT(READ_ONCE(tcp->state)) & AT_EITHER_END) ||
-	       (READ_ONCE(ct->status) & (IPS_DST_NAT | IPS_SEQ_ADJUST)) != IPS_DST_NAT ||
-	       READ_ONCE(tcp->seen[IP_CT_DIR_REPLY].td_end) - seg->ack <=
-	       READ_ONCE(tcp->seen[IP_CT_DIR_ORIGINAL].td_maxwin) + UNACKED_BEYOND_WINDOW;
+	if (!(seg->flags & TCPHDR_ACK) || (status & (IPS_DST_NAT | IPS_SEQ_ADJUST)) != IPS_DST_NAT)
+		return true;
+	if (BIT(READ_ONCE(ct->proto.tcp.state)) & AT_EITHER_END)
+		return sent - seg->ack <= window + BEYOND_WINDOW;
+	return status & IPS_OFFLOAD || READ_ONCE(client->flags) & IP_CT_TCP_FLAG_BE_LIBERAL ||
+	       is_near(seg->ack, sent, window) ||
+	       is_near(seg->seq, READ_ONCE(client->td_end), READ_ONCE(server->td_maxwin));
 }
 
 /* For a segment that conntrack has not seen. */

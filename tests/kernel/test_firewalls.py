@@ -173,3 +173,13 @@ def test_a_rule_that_a_reload_takes_away_comes_back(lab, paris, tokyo, cluster, 
     assert cluster.counters(tokyo)["firewall_repairs"] == 1
     cluster.teardown(tokyo)
     assert "anycastd" not in tokyo.run("iptables-save") + tokyo.run("ip6tables-save")
+
+
+def test_a_rule_that_is_put_before_ours_is_overtaken(lab, paris, tokyo, cluster):
+    cluster.start("bpf-queue")
+    accepting = "-t raw -I PREROUTING -p tcp --dport 80 -j ACCEPT"
+    tokyo.run("iptables", *accepting.split())
+    lab.pin_syns(paris)
+    assert_serves(lab, listen(paris, 4), 4, count=1)
+    assert not lab.wire().resets
+    assert tokyo.run("iptables-save").count("anycastd") == 1

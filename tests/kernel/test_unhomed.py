@@ -317,3 +317,35 @@ def test_a_closing_connection_behind_dnat_with_much_in_flight(
         lab.pin(node)
         puppet.send(puppet.segment("A", puppet.isn + 2, puppet.synack.seq + 1 + acknowledged))
     wait_until(lambda: running.counters(tokyo)["owners_found"], "the owner to say yes")
+
+
+@pytest.mark.parametrize("syncookies", [1, 2])
+def test_a_nat_rule_for_something_else(lab, paris, running, family, syncookies):
+    paris.sysctl({"net.ipv4.tcp_syncookies": syncookies})
+    nat(paris, "tcp dport 2222 redirect to 22")
+    listener = listen(paris, family)
+    assert_serves(lab, listener, family)
+    assert_left_alone(lab, running, "nat")
+    lab.pin_syns(paris)
+    assert_serves(lab, listener, family)
+
+    tool = "iptables" if family == 4 else "ip6tables"
+    for chain, port in (("PREROUTING", "--dport"), ("OUTPUT", "--sport")):
+        paris.run(tool, *f"-t raw -A {chain} -p tcp {port} 80 -j CT --notrack".split())
+    with connect(lab, family) as client, accept(listener) as server:
+        assert sockets.is_homed(server)
+        assert_works(client, server)
+
+
+def test_a_leftover_behind_dnat_does_not_swallow_the_next_connection(lab, paris, tokyo, redirected):
+    for isn, owner, listener in ((0, paris, redirected[0]), (1 << 30, tokyo, redirected[1])):
+        lab.pin(owner)
+        puppet = Puppet(lab, 4)
+        puppet.isn = isn
+        puppet.syn()
+        puppet.send(puppet.ack())
+        server = accept(listener)
+        redirected.append(server)
+    lab.pin(paris)
+    puppet.send(puppet.ack(data=b"hello"))
+    assert server.recv(5) == b"hello"
