@@ -119,7 +119,10 @@ def _fragments(stage: Stage, family: int) -> None:
     """First all go to one other node, and then each to any."""
     full = (f"{vip} meta l4proto tcp meta length > 600" for vip in TO_VIP)
     before = stage.counters()["stray_fragments"]
-    with meddling(stage.lab, in_fragments, *full), _moved(stage, family) as pair:
+    with meddling(stage.lab, in_fragments, *full), contextlib.ExitStack() as stack:
+        for node in stage.lab.nodes[1:]:
+            stack.enter_context(pairs.listener_on(node, family))
+        pair = stack.enter_context(_moved(stage, family))
         pairs.exchange(*pair, _SIZE)
         stage.lab.spray()
         pairs.exchange(*pair, _SIZE)

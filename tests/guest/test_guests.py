@@ -28,11 +28,18 @@ def assert_held(names, *options):
 
 @pytest.mark.early
 @pytest.mark.parametrize(
-    ("kernel", "datapaths", "tunnel"),
-    [("6.1", "module,module-queue", "ipv4"), ("6.12", "module-queue,module", "ipv6")],
+    ("kernel", "more", "options"),
+    [
+        ("6.1", "container", "--datapath=module,module-queue"),
+        (
+            "6.12",
+            "tunnel-mtu",
+            "--datapath=module-queue,module --tunnel=ipv6 --encapsulation=geneve",
+        ),
+    ],
 )
-def test_the_scenarios_hold(kernel, datapaths, tunnel):
-    assert_held(SCENARIOS, f"--guest={kernel}", f"--datapath={datapaths}", f"--tunnel={tunnel}")
+def test_the_scenarios_hold(kernel, more, options):
+    assert_held([*SCENARIOS, more], f"--guest={kernel}", *options.split())
 
 
 @pytest.mark.early
