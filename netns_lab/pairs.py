@@ -47,7 +47,8 @@ def connected(
         with listener_on(owner, family, patience) as listener:
             client.connect((VIP[family], GREETER_PORT))
             server, _ = listener.accept()
-        with server:
+        # The client closes first, or it would reset any ACK that comes after its last.
+        with server, client:
             server.settimeout(patience)
             yield client, server
 

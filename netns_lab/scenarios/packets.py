@@ -43,9 +43,9 @@ def odd_packets(stage: Stage) -> Iterator[Tally]:
         "ECN": _ecn,
         "keep-alives": _keep_alives,
         "zero window": _zero_window,
-        "half closed": _half_closed,
         "no TCP options": _no_tcp_options,
-        # The client resets answers that come after it has closed, and these two leave some.
+        # The client resets answers that come after it has closed, and these three can leave some.
+        "half closed": _half_closed,
         "reordered start": _reordered_start,
         "SYN twice": _syn_at_two_nodes,
     }
@@ -55,7 +55,7 @@ def odd_packets(stage: Stage) -> Iterator[Tally]:
             what,
             len(failures),
             Counter(filter(None, failures)),
-            allows_resets=story in (_reordered_start, _syn_at_two_nodes),
+            allows_resets=story in (_half_closed, _reordered_start, _syn_at_two_nodes),
         )
 
 
