@@ -53,7 +53,7 @@ mkfifo /run/stdout /run/stderr
 cat /run/stdout >$(port stdout) &
 cat /run/stderr >$(port stderr) &
 cd {directory} 2>/dev/null
-modprobe -a nf_conntrack tun
+{modprobe} --all nf_conntrack tun
 (insmod {module} && exec env -i {command}) </dev/null >/run/stdout 2>/run/stderr
 status=$?
 # What it has left running would hold the pipes open.
@@ -90,6 +90,7 @@ def write(
         _MAIN.format(
             booted=BOOTED,
             module=MODULE,
+            modprobe=shlex.quote(tool("modprobe")),  # busybox's own cannot read compressed ones
             directory=shlex.quote(str(Path.cwd())),
             command=shlex.join(words),
         )
