@@ -1,24 +1,42 @@
 """The `anycastd` command. Each subcommand imports what it needs, so that `status` stays quick."""
 
+import contextlib
 import json
 import logging
+import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
 from anycastd import config, datapath, display, keyfile
+from anycastd.config import values
+from anycastd.core.services import Address
 from anycastd.errors import Refusal
-from anycastd.ops import control, rundir
+from anycastd.ops import control, logs, rundir
 
 _config_option = click.option(
     "--config",
     "config_file",
-    required=True,
+    default="/etc/anycastd/cluster.toml",
+    show_default=True,
+    envvar="ANYCASTD_CONFIG",
+    show_envvar=True,
     metavar="FILE",
     type=click.Path(path_type=Path, readable=False),
     help="The cluster file.",
 )
+_node_option = click.option(
+    "--node",
+    "name",
+    envvar="ANYCASTD_NODE",
+    show_envvar=True,
+    metavar="NAME",
+    help="Which node this host is.  [default: the one with its name]",
+)
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _run_dir_option = click.option(
     "--run-dir",
     default=rundir.DEFAULT,
@@ -29,6 +47,40 @@ _run_dir_option = click.option(
     type=click.Path(path_type=Path, resolve_path=True, readable=False),
     help="Where the daemon keeps its lock and control socket.",
 )
+
+
+_EXAMPLES = {
+    "alerts": "alerts.yml",
+    "bird": "bird.conf",
+    "frr": "frr.sh",
+    "systemd": "anycastd.service",
+}
+
+_Client = tuple[Address, int | None]
+
+
+def _parse_client(
+    _context: click.Context, _argument: click.Parameter, text: str | None
+) -> _Client | None:
+    try:
+        return None if text is None else values.address_and_port(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from None
+
+
+def _client_fields(client: _Client | None) -> dict[str, object]:
+    return {"client": str(client[0]), "port": client[1]} if client else {}
+
+
+def _show(report: display.Report, in_words: Callable[[display.Report], str], as_json: bool) -> None:
+    click.echo(json.dumps(report, indent=2) if as_json else in_words(report))
+
+
+def _show_routes(report: display.Report, as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps({name: report[name] for name in ("drain", "routes")}))
+    else:
+        click.echo(display.routes(report) or "The cluster file has no route to announce.")
 
 
 class _Commands(click.Group):
@@ -94,7 +146,7 @@ def install_module(release: str | None) -> None:
 
 @main.command()
 @_config_option
-@click.option("--node", "name", required=True, metavar="NAME", help="Which node this host is.")
+@_node_option
 @click.option(
     "--datapath",
     "datapath_name",
@@ -109,26 +161,181 @@ def install_module(release: str | None) -> None:
     is_flag=True,
     help="Also log what libbpf and the verifier say, and why streams end.",
 )
-def run(config_file: Path, name: str, datapath_name: str, run_dir: Path, verbose: bool) -> None:
+@click.option(
+    "--observe",
+    is_flag=True,
+    help="Change no client's packet, and count the resets that would have been prevented.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Log a JSON object on each line.")
+def run(
+    config_file: Path,
+    name: str | None,
+    datapath_name: str,
+    run_dir: Path,
+    verbose: bool,
+    observe: bool,
+    as_json: bool,
+) -> None:
     """Put the hooks on, or take them over, and stay in the foreground.
 
     The hooks stay on when the daemon stops; `teardown` removes them.
     """
     from anycastd import node
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    for package in ("anycastd", "peer_sync"):
-        logging.getLogger(package).setLevel(logging.DEBUG if verbose else logging.INFO)
-    node.run(config.load(config_file), name, datapath_name, run_dir)
+    logs.set_up(verbose=verbose, as_json=as_json)
+    node.run(config_file, name, datapath_name, run_dir, observes=observe)
+
+
+@main.command()
+@_config_option
+@_node_option
+@_json_option
+@_run_dir_option
+def doctor(config_file: Path, name: str | None, as_json: bool, run_dir: Path) -> None:
+    """Check this host and its peers, and say how to mend what is wrong. Changes nothing.
+
+    Exits with 1 if a check has failed.
+    """
+    from anycastd.doctor import examine
+
+    findings, rules = examine(config_file, name, run_dir)
+    report = {"findings": [each._asdict() for each in findings], "firewall_rules": rules}
+    _show(report, display.diagnosis, as_json)
+    sys.exit(any(each.verdict == "failed" for each in findings))
 
 
 @main.command()
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with every counter.")
+@click.option("--watch", is_flag=True, help="Again each second. With --json, one on each line.")
 @_run_dir_option
-def status(as_json: bool, run_dir: Path) -> None:
+def status(as_json: bool, watch: bool, run_dir: Path) -> None:
     """Show the running daemon's state. Exits with 1 if none answers."""
     report = control.ask(run_dir, "status")
-    click.echo(json.dumps(report, indent=2) if as_json else display.status(report))
+    if not watch:
+        _show(report, display.status, as_json)
+        return
+    before, seconds = None, 1.0
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            shown = time.monotonic()
+            if as_json:
+                click.echo(json.dumps(report))
+            else:
+                click.clear()
+                click.echo(report.get("error") or display.status(report, before, seconds) + "\n")
+            time.sleep(1)
+            before = None if "error" in report else report
+            try:
+                report = control.ask(run_dir, "status")
+            except Refusal as refusal:  # it may be restarting
+                report = {"error": str(refusal)}
+            seconds = time.monotonic() - shown
+
+
+@main.command()
+@_json_option
+@_run_dir_option
+def reload(as_json: bool, run_dir: Path) -> None:
+    """Have the daemon read its cluster file and keys again. A bad file changes nothing."""
+    report = control.ask(run_dir, "reload")
+    for warning in () if as_json else report["warnings"]:
+        click.echo(f"Warning: {warning}", err=True)
+    _show(report, lambda r: f"Reloaded: {'; '.join(r['changes']) or 'no change'}.", as_json)
+
+
+@main.command()
+@click.option("--wait", is_flag=True, help="Show progress until the last connection has ended.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    help="Wait no longer than this, and then exit with 1. Implies --wait.",
+)
+@click.option(
+    "--how",
+    type=click.Choice(["withdraw", "prepend"]),
+    help="In place of the file's `drain`, which is withdraw by default.",
+)
+@click.option("--force", is_flag=True, help="Even if that would break connections or the service.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object on each line.")
+@_run_dir_option
+def drain(
+    wait: bool, timeout: float | None, how: str | None, force: bool, as_json: bool, run_dir: Path
+) -> None:
+    """Move new connections to the other nodes. Open ones go on, through the tunnel."""
+    from anycastd import draining
+
+    wait = wait or timeout is not None
+    if wait and not control.ask(run_dir, "census")["has_routing"]:
+        click.echo("The cluster file has no [routing]: withdraw the route yourself.", err=True)
+    else:
+        control.ask(run_dir, "drain", how=how, force=force)
+        _show_routes(draining.await_routes(run_dir), as_json)
+    last = None
+    for census in draining.count_down(run_dir, timeout) if wait else ():
+        if (line := json.dumps(census) if as_json else display.progress(census)) != last:
+            click.echo(last := line)
+
+
+@main.command()
+@_json_option
+@_run_dir_option
+def undrain(as_json: bool, run_dir: Path) -> None:
+    """Announce the healthy services again."""
+    from anycastd import draining
+
+    control.ask(run_dir, "undrain")
+    _show_routes(draining.await_routes(run_dir), as_json)
+
+
+@main.command()
+@click.argument("client", required=False, metavar="[CLIENT[:PORT]]", callback=_parse_client)
+@click.option("--limit", type=click.IntRange(1, 50_000), default=1000, show_default=True)
+@_json_option
+@_run_dir_option
+def flows(client: _Client | None, limit: int, as_json: bool, run_dir: Path) -> None:
+    """List this node's connections, and those that its peers have announced."""
+    report = control.ask(run_dir, "flows", limit=limit, **_client_fields(client))
+    _show(report, display.flows, as_json)
+
+
+@main.command()
+@click.argument("client", required=False, metavar="[CLIENT[:PORT]]", callback=_parse_client)
+@click.option(
+    "--pcap",
+    metavar="FILE",
+    type=click.Path(path_type=Path, readable=False),
+    help="Explain this capture, pcap or pcapng. Needs the cluster file, and no daemon.",
+)
+@_config_option
+@_json_option
+@_run_dir_option
+def explain(
+    client: _Client | None, pcap: Path | None, config_file: Path, as_json: bool, run_dir: Path
+) -> None:
+    """Ask the cluster who owns a client's connections, and what each node would do with them.
+
+    With --pcap, name the home of each connection in a capture, and who reset it.
+    """
+    if pcap:
+        from anycastd.capture import files, stories
+
+        cluster = config.load(config_file, with_keys=False)
+        report = {"connections": list(stories.tell(files.read(pcap), cluster, *client or ()))}
+        _show(report, lambda report: display.capture(report["connections"]), as_json)
+    elif client:
+        _show(
+            control.ask(run_dir, "explain", **_client_fields(client)), display.explanation, as_json
+        )
+    else:
+        raise click.UsageError("Name a client, or a capture with --pcap.")
+
+
+@main.command()
+@click.argument("name", type=click.Choice(list(_EXAMPLES)))
+def example(name: str) -> None:
+    """Print a file to install: for BIRD, FRR, Prometheus or systemd."""
+    click.echo((Path(__file__).parent / "examples" / _EXAMPLES[name]).read_text(), nl=False)
 
 
 @main.command()

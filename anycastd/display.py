@@ -1,11 +1,17 @@
-"""What `check` and `status` print for a person."""
+"""What the commands print for a person."""
 
-from collections.abc import Mapping, Sequence
+import datetime
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from anycastd.config import Config
+from anycastd.core.decision import Line
 from anycastd.core.ranges import Span
-from anycastd.core.services import Service
+
+Report = Mapping[str, Any]
+
+_HEALTH = {True: "healthy", False: "unhealthy", None: "not known yet"}
 
 
 def range_plan(config: Config) -> str:
@@ -21,7 +27,10 @@ def range_plan(config: Config) -> str:
         )
         for node in sorted(config.nodes, key=lambda node: node.slot)
     ]
-    services = [(_address(s), _ports(s), s.name or "") for s in config.services]
+    services = [
+        (s.address_text, s.ports_text, s.name or "", s.check.type if s.check else "")
+        for s in config.services
+    ]
     return "\n\n".join(
         [
             f"{plan.slots} slots of {len(plan.home_range(0)) >> 20} MiB, {len(nodes)} in use. "
@@ -29,48 +38,173 @@ def range_plan(config: Config) -> str:
             f"sends at least {plan.bytes_before_high_water >> 20} MiB before the high-water mark "
             f"and {plan.bytes_at_home >> 20} MiB before it leaves its range.",
             _table([("SLOT", "NODE", "ADDRESS", "HOME RANGE", "START WINDOW", "MARK"), *nodes]),
-            _table([("SERVICE", "PORTS", "NAME"), *services]),
+            _table([("SERVICE", "PORTS", "NAME", "CHECK"), *services]),
         ]
     )
 
 
-def status(report: Mapping[str, Any]) -> str:
+def status(report: Report, before: Report | None = None, seconds: float = 1) -> str:
+    """With an earlier one, the counters also show how fast they rise."""
     summary = [
         ("node", f"{report['node']} (slot {report['slot']})"),
-        ("ready", "yes" if report["ready"] else "no"),
+        ("ready", "yes" + ", only observing" * report["observing"] if report["ready"] else "no"),
         ("synced", "yes" if report["synced"] else "no"),
         ("datapath", report["datapath"]),
         ("interfaces", ", ".join(report["interfaces"])),
         ("tunnel", f"{report['encapsulation']}, MTU {report['tunnel_mtu']}"),
-        ("announced", str(report["announced"])),
-        ("learned", str(report["learned"])),
+        ("connections", f"{report['announced']:,} announced, {report['learned']:,} learned"),
     ]
+    if report["observing"]:
+        strays, alive = (report["counters"][n] for n in ("strays_observed", "resets_preventable"))
+        summary.append(("resets", f"{alive:,} of {strays:,} would have been prevented"))
+    if report["drain"]:
+        summary.append(("drained", f"yes ({report['drain']})"))
+    if report["reload_error"]:
+        summary.append(("reload", "refused: " + " ".join(report["reload_error"].split())))
     peers = [
         (p["name"], str(p["slot"]), p["address"], p["state"], p["problem"] or "")
         for p in report["peers"]
     ]
-    counters = [(name, f"{value:,}") for name, value in report["counters"].items() if value]
-    parts = [_table(summary)]
-    if peers:
-        parts.append(_table([("PEER", "SLOT", "ADDRESS", "STATE", ""), *peers]))
-    if relayed := [(end["address"], str(end["port"])) for end in report["relayed"]]:
-        parts.append(_table([("RELAYED, SO NOT RESCUED", "PORT"), *relayed]))
-    if counters:
-        parts.append(_table([("COUNTER", "VALUE"), *counters]))
-    return "\n\n".join(parts)
+    checks = [
+        (s["name"], _HEALTH[s["healthy"]], s["problem"] or "")
+        for s in report["services"]
+        if s["checked"]
+    ]
+    counters = []
+    for name, value in report["counters"].items():
+        rise = max(value - before["counters"].get(name, 0), 0) if before else 0
+        if value:
+            counters.append((name, f"{value:,}", f"+{rise / seconds:,.0f}/s" if rise else ""))
+    return _join(
+        _table(summary),
+        _titled(("PEER", "SLOT", "ADDRESS", "STATE", ""), peers),
+        _titled(("SERVICE", "HEALTH", ""), checks),
+        routes(report),
+        _titled(
+            ("RELAYED, SO NOT RESCUED", "PORT"),
+            [(end["address"], str(end["port"])) for end in report["relayed"]],
+        ),
+        _titled(("COUNTER", "VALUE", ""), counters),
+    )
+
+
+def routes(report: Report) -> str:
+    rows = [
+        (r["prefix"], r["state"] or "unknown", ", ".join(r["neighbours"] or ()), r["problem"] or "")
+        for r in report["routes"]
+    ]
+    return _titled(("ROUTE", "STATE", "TO", ""), rows)
+
+
+def progress(census: Report) -> str:
+    if census["done"]:
+        return "No connection is left."
+    arriving = f", and {census['new']:,} have just begun" if census["new"] else ""
+    return f"Connections left: {census['connections']:,}{arriving}."
+
+
+def flows(report: Report) -> str:
+    rows = [
+        (
+            *(each["client"], each["service"], each["owner"], each["state"] or ""),
+            *(each["range_of"] or "", "yes" if each["announced"] else "no"),
+        )
+        for each in report["flows"]
+    ]
+    heading = ("CLIENT", "SERVICE", "OWNER", "STATE", "IN RANGE OF", "ANNOUNCED")
+    more = "There are more: raise --limit, or name a client." * report["truncated"]
+    return _join(_titled(heading, rows) or "No connections.", more)
+
+
+def explanation(report: Report) -> str:
+    parts = [_connection(each) for each in report["connections"]] or [
+        "No node that answers has such a connection. A segment of it would be asked about, and "
+        "reset once every peer that is not down has said no."
+    ]
+    resets = [
+        (f"{r['seconds_ago']:g} s ago", r["node"], r["client"], r["service"], r["explanation"])
+        for r in sorted(report["resets"], key=lambda reset: reset["seconds_ago"])
+    ]
+    silent = ", ".join(report["unanswered"])
+    return _join(
+        *parts,
+        "There are more: name a port." * report["truncated"],
+        _titled(("RESET", "BY", "CLIENT", "SERVICE", "BECAUSE"), resets),
+        silent and f"No answer from {silent}.",
+    )
+
+
+def capture(stories: Iterable[Report]) -> str:
+    rows = []
+    for each in stories:
+        if not each["home"]:
+            home = "unknown" if each["isn"] is None else "not homed"
+        else:
+            home = each["home"] + "?" * (each["isn"] is None)
+        if not (reset := each["reset"]):
+            end = "closed" if each["closed"] else "no end seen"
+        else:
+            end = f"{'closed, then ' * reset['after_close']}reset by {reset['explanation']}"
+        began = datetime.datetime.fromtimestamp(each["began"] % 86400, datetime.UTC)
+        rows.append(
+            (
+                *(f"{began:%H:%M:%S.%f}"[:-3], each["client"], each["service"], home),
+                *(", ".join(each["forwarded_by"]), end),
+            )
+        )
+    heading = ("BEGAN (UTC)", "CLIENT", "SERVICE", "HOME", "FORWARDED BY", "END")
+    guessed = any(row[3].endswith("?") for row in rows)
+    return _join(
+        _titled(heading, rows) or "The capture has no such connection to this file's services.",
+        "?: its handshake is missing, so this is only the range that it was in." * guessed,
+    )
+
+
+def diagnosis(report: Report) -> str:
+    lines = []
+    for each in report["findings"]:
+        lines.append(f"{each['verdict']:8}{each['subject']}: {each['detail']}")
+        if each["remedy"]:
+            lines.append(f"{'':8}-> {each['remedy']}")
+    rules = [
+        f"A firewall needs these, for {tool}:\n" + textwrap.indent("\n".join(each), "  ")
+        for tool, each in report["firewall_rules"].items()
+    ]
+    return _join("\n".join(lines), *rules)
+
+
+def _connection(each: Report) -> str:
+    lines = [f"{each['client']} to {each['service']} is on {each['owner']} ({each['state']})."]
+    if each["ack"] is not None:
+        whose = f"the range of {each['range_of']}" if each["range_of"] else "nobody's range"
+        lines.append(f"Its ACK number, {each['ack']:08x}, is in {whose}.")
+    lines.append(f"It is {'' if each['announced'] else 'not '}announced.")
+    rows = [(f"  {n['node']}", _what_it_does(n)) for n in each["nodes"]]
+    return " ".join(lines) + "\n" + _table(rows)
+
+
+def _what_it_does(node: Report) -> str:
+    if node["action"] == "forward":
+        why = "which has announced it" if node["line"] == Line.ANNOUNCED else "by its ACK number"
+        return f"tunnels it to {node['to']}, {why}"
+    if node["action"] == "reset":
+        why = (
+            "it is no service there" if node["line"] == Line.NOT_OUR_CONCERN else "it only observes"
+        )
+        return f"resets it, since {why}"
+    return "delivers it" if node["action"] == "deliver" else "asks its peers"
+
+
+def _join(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def _titled(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return _table([heading, *rows]) if rows else ""
 
 
 def _span(span: Span) -> str:
     return f"{span.first:08x}-{span.last:08x}"
-
-
-def _address(service: Service) -> str:
-    prefix = service.prefix
-    return str(prefix.network_address if prefix.num_addresses == 1 else prefix)
-
-
-def _ports(service: Service) -> str:
-    return ", ".join(f"{p[0]}-{p[-1]}" if len(p) > 1 else str(p[0]) for p in service.ports)
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

@@ -1,140 +1,238 @@
-"""`anycastd run`: wires a datapath, the peers, the control socket and the network together."""
+"""`anycastd run`: wires homing, routing, the control socket and the metrics together."""
 
+import contextlib
 import logging
 import resource
 import signal
 import socket
-from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import trio
 
-from anycastd import peering
-from anycastd.config import Config
-from anycastd.datapath import counters, network, requirements
+from anycastd import config, peering
+from anycastd.core.health import DRAINS
+from anycastd.core.services import Address, endpoint
+from anycastd.datapath import network, requirements
 from anycastd.datapath.changes import Changes
 from anycastd.datapath.choose import choose
 from anycastd.datapath.interface import Datapath, Role
 from anycastd.errors import Refusal
-from anycastd.follower import Follower, survey
+from anycastd.homing import Homing, survey_own_host, warn_of_gaps
+from anycastd.inspector import Inspector
 from anycastd.ops import alarms, control_server, rundir
+from anycastd.ops.systemd import Notifier
+from anycastd.routing.keeper import Keeper
 
 log = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
+Fields = Mapping[str, Any]
+
 
 @network.netlink_errors_as_os_errors()
-def run(config: Config, name: str, datapath_name: str, run_dir: Path) -> None:
-    node = config.node(name)
-    requirements.require_privileges()
-    if not config.secrets:
-        raise Refusal("This user may not read the cluster's key files: use sudo.")
-    role = Role(config, node, run_dir)
+def run(
+    config_file: Path, name: str | None, datapath_name: str, run_dir: Path, *, observes: bool
+) -> None:
+    # A stop waits until the hooks are wholly on or wholly off again.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    role = _read_role(config_file, name, run_dir, observes)
 
     # Two streams for each peer, and those that have yet to greet.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
-    # A stop waits until the hooks are wholly on or wholly off again.
-    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     with (
         rundir.claim(run_dir) as claim,
         Changes.of_interfaces() as interfaces,
         Changes.of_routes() as routes,
     ):
-        found = survey(role)
-        if not found.has_local_address:
-            raise Refusal(
-                f"{node.local_address}, the address of node {name}, is not on this host: "
-                "check --node, or behind NAT give the node a `bind` address."
-            )
+        found = survey_own_host(role)
+        keeper = Keeper(run_dir, role.config.services, _routing_of(role))
         datapath = choose(datapath_name, role)
-        with control_server.listening(run_dir) as control, peering.listening(role) as sync:
+        with control_server.listening(run_dir) as control, peering.listen(role) as sync:
+            scrapes = _listen_for_scrapes(_metrics_of(role))
             datapath.install(found)
             claim.sign(network.namespace_cookie())
-            _warn_of_gaps(role, found)
-            trio.run(_Daemon(role, datapath, found).serve, control, sync, interfaces, routes)
+            warn_of_gaps(role, found)
+            daemon = _Daemon(config_file.absolute(), role, datapath, found, sync, keeper, scrapes)
+            trio.run(daemon.serve, control, interfaces, routes)
 
 
-def _warn_of_gaps(role: Role, found: network.Network) -> None:
-    for warning in role.config.warnings:
-        log.warning("%s", warning)
-    for prefix in role.view.services.ports_by_prefix:
-        if prefix.num_addresses == 1 and not network.is_local(prefix.network_address):
-            log.warning("The service address %s is not on this host.", prefix.network_address)
-    for peer in role.peers.values():
-        if peer.address not in found.routes:
-            log.warning("There is no route to %s (%s).", peer.name, peer.address)
-    if role.tunnel_mtu(found) > found.mtu:
-        log.warning(
-            "tunnel_mtu is %d, but the way to the peers takes only %d bytes: set it lower.",
-            role.tunnel_mtu(found),
-            found.mtu,
-        )
+def _read_role(config_file: Path, name: str | None, run_dir: Path, observes: bool) -> Role:
+    cluster = config.load(config_file)
+    node = cluster.node(name or config.own_name(cluster))
+    requirements.require_privileges()
+    if not cluster.secrets:
+        raise Refusal("This user may not read the cluster's key files: use sudo.")
+    return Role(cluster, node, run_dir, observes)
+
+
+def _routing_of(role: Role) -> config.Routing | None:
+    return role.config.routing_of(role.node)
+
+
+def _metrics_of(role: Role) -> tuple[Address, int] | None:
+    return role.node.metrics or role.config.metrics
+
+
+def _listen_for_scrapes(end: tuple[Address, int] | None) -> socket.socket | None:
+    if not end:
+        return None
+    address, port = end
+    listener = socket.socket(network.SOCKET_FAMILIES[address.version])
+    network.allow_any_address(listener)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((str(address), port))
+        listener.listen()
+    except OSError as error:
+        listener.close()
+        raise Refusal(
+            f"Cannot offer metrics at {endpoint(*end)} ({error.strerror}): change `metrics`."
+        ) from None
+    return listener
 
 
 class _Daemon:
-    def __init__(self, role: Role, datapath: Datapath, found: network.Network) -> None:
+    def __init__(
+        self,
+        config_file: Path,
+        role: Role,
+        datapath: Datapath,
+        found: network.Network,
+        sync: socket.socket,
+        keeper: Keeper,
+        scrapes: socket.socket | None,
+    ) -> None:
+        self._config_file = config_file
         self._role = role
-        self._datapath = datapath
-        self._peering = peering.Peering(role, datapath)
-        self._follower = Follower(role, datapath, found, self._peering.narrow_paths)
+        self._keeper = keeper
+        self._scrapes = scrapes
+        self._scraping = trio.CancelScope()
+        self._homing = Homing(
+            role, datapath, found, sync, lambda query: self._inspector.respond(query)
+        )
+        self._inspector: Inspector = Inspector(self._homing, keeper)
+        self._notifier = Notifier()
+        self._reloading = trio.Lock()
+        self._reload_error: str | None = None
         self._is_leaving = False
 
-    async def serve(
-        self, control: socket.socket, sync: socket.socket, interfaces: Changes, routes: Changes
-    ) -> None:
-        commands = {"status": self._status, "leave": self._leave}
+    async def serve(self, control: socket.socket, interfaces: Changes, routes: Changes) -> None:
+        homing, inspector = self._homing, self._inspector
+        commands = {
+            "status": self._status,
+            "leave": self._leave,
+            "reload": self._reload,
+            "drain": self._drain,
+            "undrain": self._undrain,
+            "census": inspector.census,
+            "flows": inspector.flows,
+            "explain": inspector.explain,
+            "survey": inspector.survey,
+        }
         with trio.open_signal_receiver(*_SIGNALS) as signals:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._peering.serve, sync)
-                nursery.start_soon(alarms.watch, self._counters)
-                nursery.start_soon(self._follower.serve, interfaces, routes)
+                nursery.start_soon(homing.serve, interfaces, routes)
+                nursery.start_soon(self._keeper.serve)
+                nursery.start_soon(alarms.watch, homing.counters)
                 nursery.start_soon(control_server.serve, control, commands)
+                nursery.start_soon(self._serve_metrics)
+                nursery.start_soon(self._notifier.feed_watchdog)
                 log.info(
-                    "Node %s is ready: slot %d, datapath %s, on %s.",
-                    self._role.node.name,
-                    self._role.node.slot,
-                    self._datapath.name,
-                    ", ".join(self._datapath.hooked_interfaces()),
+                    "Node %s is ready: slot %d, datapath %s, on %s.%s",
+                    *(self._role.node.name, self._role.node.slot, homing.datapath.name),
+                    ", ".join(homing.datapath.hooked_interfaces()),
+                    " It only observes." * self._role.observes,
                 )
+                self._notifier.tell("READY=1")
                 while await anext(signals) == signal.SIGHUP:
-                    log.warning("SIGHUP is ignored: restart the daemon to apply a changed file.")
+                    with contextlib.suppress(Refusal):  # which is logged
+                        await self._reload({})
+                self._notifier.tell("STOPPING=1")
+                await self._reloading.acquire()
                 if self._is_leaving:
-                    await self._peering.say_goodbye()
+                    await homing.peering.say_goodbye()
                 nursery.cancel_scope.cancel()
         if self._is_leaving:
             log.info("Stopped by `anycastd teardown`.")
         else:
             log.info("Stopped. The hooks stay on until `anycastd teardown`.")
 
-    def _leave(self) -> dict[str, Any]:
+    async def _serve_metrics(self) -> None:
+        while True:
+            with trio.CancelScope() as self._scraping:
+                if listener := self._scrapes:
+                    from anycastd.ops import metrics
+
+                    with listener:
+                        await metrics.serve(listener, self._report)
+                await trio.sleep_forever()
+
+    def _report(self) -> dict[str, Any]:
+        return self._homing.report() | self._keeper.report() | {"reload_error": self._reload_error}
+
+    async def _status(self, _: Fields) -> Fields:
+        return self._report()
+
+    async def _leave(self, _: Fields) -> Fields:
         """`teardown` is about to stop us, and the hooks will not stay."""
         self._is_leaving = True
         return {}
 
-    def _counters(self) -> dict[str, int]:
-        total = Counter(self._datapath.counters()) + self._peering.counters()
-        return dict.fromkeys(counters.ALL, 0) | total
+    async def _drain(self, fields: Fields) -> Fields:
+        if not (routing := self._keeper.routing):
+            raise Refusal("The cluster file has no [routing], so anycastd cannot move the route.")
+        if (how := fields.get("how") or routing.drain) not in DRAINS:
+            raise ValueError(how)
+        is_new = not fields.get("force") and not self._keeper.drain
+        if is_new and (obstacles := await self._inspector.obstacles_to_draining()):
+            raise Refusal(f"Not draining: {'; '.join(obstacles)}. Add --force to do it anyway.")
+        self._keeper.set_drain(how)
+        return self._keeper.report()
 
-    def _status(self) -> dict[str, Any]:
-        role = self._role
-        interfaces = self._datapath.hooked_interfaces()
-        return {
-            "node": role.node.name,
-            "slot": role.node.slot,
-            "ready": bool(interfaces),
-            "datapath": self._datapath.name,
-            "interfaces": interfaces,
-            "encapsulation": role.config.encapsulation,
-            "tunnel_mtu": role.tunnel_mtu(self._follower.network),
-            **self._peering.report(),
-            "relayed": [
-                {"address": str(address), "port": port}
-                for address, port in self._datapath.relayed()
-            ],
-            "counters": self._counters(),
-        }
+    async def _undrain(self, _: Fields) -> Fields:
+        self._keeper.set_drain(None)
+        return self._keeper.report()
+
+    async def _reload(self, _: Fields) -> Fields:
+        async with self._reloading:
+            try:
+                changes = await self._apply_file()
+            except (Refusal, OSError) as error:
+                self._reload_error = str(error)
+                log.error("The reload is refused, and the old file still holds. %s", error)
+                raise Refusal(f"{error}\nThe daemon carries on with the old file.") from None
+            self._reload_error = None
+            log.info("Reloaded %s: %s.", self._config_file, "; ".join(changes) or "no change")
+            return {"changes": changes, "warnings": self._role.config.warnings}
+
+    async def _apply_file(self) -> list[str]:
+        old = self._role
+        new = await trio.to_thread.run_sync(
+            _read_role, self._config_file, old.node.name, old.run_dir, old.observes
+        )
+        if (new.config.slots, new.node.slot) != (old.config.slots, old.node.slot):
+            raise Refusal(
+                "The number of slots, or this node's slot, has changed. That moves the ranges "
+                "under open connections, so it takes a restart."
+            )
+        has_moved = _metrics_of(new) != _metrics_of(old)
+        scrapes = _listen_for_scrapes(_metrics_of(new)) if has_moved else None
+        try:
+            if config.for_homing(new.config) != config.for_homing(old.config):
+                await self._homing.change_to(new)
+        except BaseException:
+            if scrapes:
+                scrapes.close()
+            raise
+        if has_moved:
+            self._scrapes = scrapes
+            self._scraping.cancel()
+        self._keeper.configure(new.config.services, _routing_of(new))
+        self._role = new
+        return config.differences(old.config, new.config)

@@ -1,11 +1,10 @@
 """Runs the coordinator under trio, between a datapath and the sync streams."""
 
-import contextlib
 import logging
 import secrets
 import socket
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from ipaddress import ip_address
 from typing import Any
 
@@ -22,7 +21,7 @@ from anycastd.errors import Refusal
 from peer_sync import events
 from peer_sync.streams import Member
 from peer_sync.tls import make_contexts
-from peer_sync.transport import Mesh, Signal
+from peer_sync.transport import Mesh, Responder, Signal
 
 log = logging.getLogger(__name__)
 
@@ -31,20 +30,23 @@ _ACCEPT_RETRY = 0.1  # seconds
 _QUIET = 60.0  # between two warnings of strangers
 
 
-@contextlib.contextmanager
-def listening(role: Role) -> Iterator[socket.socket]:
-    address, port = role.node.local_address, role.config.sync_port
-    with _stream_socket(role) as listener:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            listener.bind((str(address), port))
-            listener.listen(socket.SOMAXCONN)
-        except OSError as error:
-            raise Refusal(
-                f"Cannot listen for peers on port {port} of {address} ({error.strerror}): "
-                "free that port, or set another sync_port on every node."
-            ) from None
-        yield listener
+def sync_end(role: Role) -> tuple[str, int]:
+    return str(role.node.local_address), role.config.sync_port
+
+
+def listen(role: Role) -> socket.socket:
+    listener, (address, port) = _stream_socket(role), sync_end(role)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((address, port))
+        listener.listen(socket.SOMAXCONN)
+    except OSError as error:
+        listener.close()
+        raise Refusal(
+            f"Cannot listen for peers on port {port} of {address} ({error.strerror}): "
+            "free that port, or set another sync_port on every node."
+        ) from None
+    return listener
 
 
 def _stream_socket(role: Role) -> socket.socket:
@@ -54,25 +56,36 @@ def _stream_socket(role: Role) -> socket.socket:
 
 
 class Peering:
-    def __init__(self, role: Role, datapath: Datapath) -> None:
+    def __init__(
+        self, role: Role, datapath: Datapath, respond: Responder, before: "Peering | None"
+    ) -> None:
         config = role.config
         roster = {node.name: node.slot for node in config.nodes}
         member = Member(role.node.name, config.slots, roster, secrets.randbits(63))
         self._role = role
         self._datapath = datapath
-        self._coordinator = Coordinator(
+        self.coordinator = Coordinator(
             member,
             datapath.tables,
             datapath.wire,
             reset_hold=config.reset_hold,
             salt=secrets.randbits(64),
+            observes=role.observes,
         )
-        self._mesh = self._coordinator.links = Mesh(
+        if before:
+            self.coordinator.counters.update(before.counters())
+            self.coordinator.resets = before.coordinator.resets
+            paths = before.coordinator.paths
+            self.coordinator.paths.update(
+                {name: paths[name] for name in paths.keys() & member.mirrors}
+            )
+        self._mesh = self.coordinator.links = Mesh(
             member,
             make_contexts(config.secrets[0], config.secrets[1:]),
             self._connect,
             self._on_sync,
             self._answer,
+            respond,
         )
         self._has_left = False
         self._wake = Signal()
@@ -83,13 +96,13 @@ class Peering:
         async with trio.open_nursery() as nursery:
             # Strays are served meanwhile. Every peer is still `lost`, so nothing is reset.
             nursery.start_soon(self._datapath.serve, self)
-            for _ in self._coordinator.recover():
+            for _ in self.coordinator.recover():
                 await trio.lowlevel.checkpoint()
             nursery.start_soon(self._accept, trio.socket.from_stdlib_socket(listener))
             nursery.start_soon(self._mesh.dial_all)
             while True:
-                self._coordinator.advance(trio.current_time())
-                self._wakes_at = self._coordinator.deadline
+                self.coordinator.advance(trio.current_time())
+                self._wakes_at = self.coordinator.deadline
                 with trio.move_on_at(self._wakes_at):
                     await self._wake.wait()
 
@@ -97,18 +110,21 @@ class Peering:
         self._has_left = True
         await self._mesh.say_goodbye()
 
+    async def query(self, peer: str, payload: bytes) -> bytes | None:
+        return await self._mesh.query(peer, payload)
+
     def on_stray(self, stray: Stray) -> None:
-        self._coordinator.on_stray(trio.current_time(), stray)
+        self.coordinator.on_stray(trio.current_time(), stray)
         self._reschedule()
 
     def on_connections(self, high_water: Sequence[bytes], closing: Sequence[bytes]) -> None:
-        self._coordinator.announcer.passed_high_water(high_water)
-        self._coordinator.announcer.closing(closing)
+        self.coordinator.announcer.passed_high_water(high_water)
+        self.coordinator.announcer.closing(closing)
         self._reschedule()
 
     def counters(self) -> Counter[str]:
-        member = self._coordinator.member
-        return self._coordinator.counters + Counter(
+        member = self.coordinator.member
+        return self.coordinator.counters + Counter(
             learned_refused=sum(mirror.refused for mirror in member.mirrors.values()),
             sync_backlog_overruns=member.journal.overruns,
             sync_strangers=self._mesh.counters["strangers_refused"],
@@ -118,12 +134,12 @@ class Peering:
         """To the peers whose way takes less than the tunnel's MTU."""
         return {
             self._role.config.node(name).address: path.narrow
-            for name, path in self._coordinator.paths.items()
-            if path.narrow and self._coordinator.states[name] is not State.DOWN
+            for name, path in self.coordinator.paths.items()
+            if path.narrow and self.coordinator.states[name] is not State.DOWN
         }
 
     def report(self) -> dict[str, Any]:
-        coordinator = self._coordinator
+        coordinator = self.coordinator
         return {
             "synced": all(state is State.SYNCED for state in coordinator.states.values()),
             "peers": [
@@ -144,13 +160,13 @@ class Peering:
         }
 
     def _path_mtu(self, name: str) -> int | None:
-        path = self._coordinator.paths[name]
-        if not self._coordinator.peers[name].answers_probes:
+        path = self.coordinator.paths[name]
+        if not self.coordinator.peers[name].answers_probes:
             return None
         return path.narrow if path.drops_full_size else self._datapath.wire.mtu
 
     def _tunnel_problem(self, name: str) -> str | None:
-        peer, path = self._coordinator.peers[name], self._coordinator.paths[name]
+        peer, path = self.coordinator.peers[name], self.coordinator.paths[name]
         config = self._role.config
         if peer.has_left:
             return "it said goodbye"
@@ -168,7 +184,7 @@ class Peering:
         return None
 
     def _problem(self, name: str) -> str | None:
-        peer, state = self._coordinator.peers[name], self._coordinator.states[name]
+        peer, state = self.coordinator.peers[name], self.coordinator.states[name]
         problems = [trouble] if (trouble := self._tunnel_problem(name)) else []
         if name in self._sync_problems and not peer.has_left:
             problems.append(
@@ -179,11 +195,11 @@ class Peering:
         return "; ".join(problems) or None
 
     def _reschedule(self) -> None:
-        if self._coordinator.deadline < self._wakes_at:
+        if self.coordinator.deadline < self._wakes_at:
             self._wake.set()
 
     def _answer(self, questions: Sequence[bytes]) -> list[bool]:
-        verdicts = self._coordinator.announcer.answer(questions)
+        verdicts = self.coordinator.announcer.answer(questions)
         self._reschedule()
         return verdicts
 
@@ -196,7 +212,7 @@ class Peering:
             if self._sync_problems.get(event.peer) != event.reason:
                 log.info("No sync with %s: %s.", event.peer, event.reason)
             self._sync_problems[event.peer] = event.reason
-        self._coordinator.on_sync(trio.current_time(), event)
+        self.coordinator.on_sync(trio.current_time(), event)
         self._reschedule()
 
     async def _connect(self, name: str) -> trio.SocketStream:
@@ -205,7 +221,7 @@ class Peering:
         try:
             stream.setsockopt(socket.IPPROTO_IP, _IP_BIND_ADDRESS_NO_PORT, 1)
             # A way that silently drops full-size probes would stall this stream too.
-            if mtu := self._coordinator.paths[name].narrow or role.config.tunnel_mtu:
+            if mtu := self.coordinator.paths[name].narrow or role.config.tunnel_mtu:
                 mss = tunnel.largest_mss(mtu, role.tunnel_family)
                 stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, mss)
             await stream.bind((str(role.node.local_address), 0))

@@ -7,6 +7,7 @@ from anycastd.datapath import network, removal, requirements
 from anycastd.errors import Refusal
 from anycastd.ops import control, rundir
 from anycastd.ops.process import Process
+from anycastd.routing import record
 
 
 @network.netlink_errors_as_os_errors()
@@ -21,17 +22,15 @@ def teardown(run_dir: Path) -> bool:
             control.ask(run_dir, "leave")
         daemon.join_and_stop()
     with rundir.claim(run_dir) as claim:
-        record = claim.record
+        last = claim.record
         is_elsewhere = (
-            record
-            and record.boot == rundir.boot_id()
-            and record.namespace != network.namespace_cookie()
+            last and last.boot == rundir.boot_id() and last.namespace != network.namespace_cookie()
         )
         if is_elsewhere:
             raise Refusal(
                 f"The daemon of {run_dir} ran in another network namespace: run teardown there, "
                 "or delete the directory if that namespace is gone."
             )
-        removed = removal.remove_hooks(run_dir)
+        removed = removal.remove_hooks(run_dir) | record.withdraw_all(run_dir)
         claim.clear()
     return removed or pid is not None

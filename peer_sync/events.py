@@ -62,4 +62,33 @@ class Disconnected:
     reason: str
 
 
-Event = Learned | Forgotten | CaughtUp | Started | Left | Answered | Connected | Disconnected
+@dataclass(frozen=True)
+class Queried:
+    """The transport answers this itself."""
+
+    peer: str
+    id: int
+    payload: bytes
+
+
+@dataclass(frozen=True)
+class Replied:
+    """And takes this itself."""
+
+    peer: str
+    id: int
+    payload: bytes
+
+
+Event = (
+    Queried
+    | Replied
+    | Learned
+    | Forgotten
+    | CaughtUp
+    | Started
+    | Left
+    | Answered
+    | Connected
+    | Disconnected
+)

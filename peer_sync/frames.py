@@ -13,6 +13,7 @@ MAX_FRAME = 128 << 10
 MAX_BATCH = 1024  # keys or questions in a frame
 MAX_ITEM = 96  # bytes of a key or a question
 MAX_TEXT = 512
+MAX_PAYLOAD = 64 << 10  # bytes of a query or a reply
 _LENGTH_BYTES = 4
 
 
@@ -88,6 +89,20 @@ class Goodbye:
     pass
 
 
+@dataclass(frozen=True)
+class Query:
+    """Unlike an Ask, it is for a person, and its answer may take a while."""
+
+    id: int
+    payload: bytes
+
+
+@dataclass(frozen=True)
+class Reply:
+    id: int
+    payload: bytes
+
+
 Message = (
     Hello
     | Refuse
@@ -100,6 +115,8 @@ Message = (
     | Ask
     | Answer
     | Goodbye
+    | Query
+    | Reply
 )
 
 
@@ -127,8 +144,12 @@ def _items(value: object) -> bool:
     )
 
 
+def _bytes(value: object) -> bool:
+    return type(value) is bytes
+
+
 def _flags(value: object) -> bool:
-    return type(value) is bytes and set(value) <= {0, 1}
+    return type(value) is bytes and len(value) <= MAX_BATCH and set(value) <= {0, 1}
 
 
 # A message's place here is its type on the wire, so only append.
@@ -144,6 +165,8 @@ _SHAPES: Mapping[type[Message], tuple[Callable[[object], bool], ...]] = {
     Ask: (_number, _items),
     Answer: (_number, _flags),
     Goodbye: (),
+    Query: (_number, _bytes),
+    Reply: (_number, _bytes),
 }
 _TYPES: tuple[Any, ...] = tuple(_SHAPES)
 
@@ -184,7 +207,7 @@ def _decode(body: bytes) -> Message:
             use_list=False,
             max_array_len=MAX_BATCH,
             max_map_len=MAX_BATCH,
-            max_bin_len=MAX_BATCH,
+            max_bin_len=MAX_PAYLOAD,
             max_str_len=MAX_TEXT,
             max_ext_len=0,
         )

@@ -23,6 +23,10 @@ class Mirror:
     def __contains__(self, key: bytes) -> bool:
         return key in self._keys
 
+    def parts(self) -> Iterator[list[bytes]]:
+        """All keys. The mirror may change between two parts."""
+        return (list(self._keys.part(index)) for index in self._keys.indexes())
+
     def among(self, keys: Mapping[int, set[bytes]]) -> list[bytes]:
         return self._keys.among(keys)
 

@@ -8,6 +8,8 @@
                                 <-    Ack
     Ask                         ->
                                 <-    Answer
+    Query                       ->
+                                <-    Reply
     Goodbye                     ->
 
 Output is made only when the transport asks for it, a frame at a time. So a peer that never reads
@@ -19,12 +21,24 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from peer_sync import frames
-from peer_sync.events import Answered, CaughtUp, Connected, Event, Forgotten, Learned, Left, Started
+from peer_sync.events import (
+    Answered,
+    CaughtUp,
+    Connected,
+    Event,
+    Forgotten,
+    Learned,
+    Left,
+    Queried,
+    Replied,
+    Started,
+)
 from peer_sync.frames import MAX_BATCH, MAX_ITEM, Message, ProtocolError
 from peer_sync.journal import Journal
 from peer_sync.mirror import Mirror
 
 MAX_OPEN_ASKS = 64
+MAX_OPEN_QUERIES = 16
 MAX_MIRRORED = 1 << 21  # keys, of all peers together
 
 # Takes questions, and gives a verdict for each.
@@ -103,6 +117,12 @@ def refusal(error: ProtocolError) -> bytes:
     return frames.encode(frames.Refuse(reason))
 
 
+def _within_bounds(payload: bytes) -> bytes:
+    if len(payload) > frames.MAX_PAYLOAD:
+        raise ValueError(f"a payload has at most {frames.MAX_PAYLOAD} bytes, not {len(payload)}")
+    return payload
+
+
 def _out_of_place(message: Message) -> ProtocolError:
     return ProtocolError(f"a {type(message).__name__} out of place")
 
@@ -119,6 +139,7 @@ class Dialer(_End):
         self._snapshot: Iterator[Message] = iter(())
         self._owes_heartbeat = False
         self._open_asks: dict[int, int] = {}  # from the id to the number of questions
+        self._open_queries: set[int] = set()
         self._outbox.append(member.hello())
 
     def ask(self, id_: int, questions: Sequence[bytes]) -> bool:
@@ -132,6 +153,14 @@ class Dialer(_End):
             return False
         self._open_asks[id_] = len(questions)
         self._outbox.append(frames.Ask(id_, tuple(questions)))
+        return True
+
+    def query(self, id_: int, payload: bytes) -> bool:
+        """Likewise."""
+        if not self.is_open or len(self._open_queries) >= MAX_OPEN_QUERIES:
+            return False
+        self._open_queries.add(id_)
+        self._outbox.append(frames.Query(id_, _within_bounds(payload)))
         return True
 
     def say_goodbye(self) -> None:
@@ -159,6 +188,9 @@ class Dialer(_End):
             case frames.Answer(id_, verdicts) if self._open_asks.get(id_) == len(verdicts):
                 del self._open_asks[id_]
                 yield Answered(self.peer, id_, tuple(map(bool, verdicts)))
+            case frames.Reply(id_, payload) if id_ in self._open_queries:
+                self._open_queries.remove(id_)
+                yield Replied(self.peer, id_, payload)
             case _:
                 raise _out_of_place(message)
 
@@ -196,6 +228,12 @@ class Listener(_End):
         self._judge = judge
         self._in_snapshot = False
         self._owes_ack = False
+        self._owed_replies = 0
+
+    def reply(self, id_: int, payload: bytes) -> None:
+        """Once for each Queried."""
+        self._owed_replies -= 1
+        self._outbox.append(frames.Reply(id_, _within_bounds(payload)))
 
     def receive(self, data: bytes) -> Iterator[Event]:
         for event in super().receive(data):
@@ -234,14 +272,22 @@ class Listener(_End):
             ) == len(present):
                 yield from self._apply(peer, mirror, message)
             case frames.Ask(id_, questions):
-                if len(self._outbox) >= MAX_OPEN_ASKS:
+                if self._waiting(frames.Answer) >= MAX_OPEN_ASKS:
                     raise ProtocolError("it asks and does not read the answers")
                 self._outbox.append(frames.Answer(id_, bytes(self._judge(questions))))
+            case frames.Query(id_, payload):
+                if self._owed_replies + self._waiting(frames.Reply) >= MAX_OPEN_QUERIES:
+                    raise ProtocolError("it has too many queries open")
+                self._owed_replies += 1
+                yield Queried(peer, id_, payload)
             case frames.Goodbye():
                 yield Left(peer)
                 raise ProtocolError("it said goodbye")
             case _:
                 raise _out_of_place(message)
+
+    def _waiting(self, kind: type[Message]) -> int:
+        return sum(isinstance(message, kind) for message in self._outbox)
 
     def _greet(self, hello: frames.Hello) -> Iterator[Event]:
         self._member.require_agreement(hello)

@@ -1,16 +1,18 @@
 """Runs one member's streams under trio: TLS, timeouts, heartbeats and back-off."""
 
 import contextlib
+import itertools
 import logging
 import os
 import random
 import ssl
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import cast
 
 import trio
 
-from peer_sync.events import Disconnected, Event, Forgotten, Learned
+from peer_sync.events import Disconnected, Event, Forgotten, Learned, Queried, Replied
 from peer_sync.frames import ProtocolError
 from peer_sync.streams import Dialer, Judge, Listener, Member, refusal
 from peer_sync.tls import Contexts
@@ -28,6 +30,10 @@ _REFUSAL_PATIENCE = 0.5
 _GOODBYE_PATIENCE = 1.0
 _HANG_UPS = (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
 _STREAM_ERRORS = (OSError, ProtocolError, trio.BrokenResourceError, trio.TooSlowError)
+
+
+# Takes a query's payload, and returns the reply's.
+Responder = Callable[[bytes], Awaitable[bytes]]
 
 
 class Signal:
@@ -52,8 +58,12 @@ class Mesh:
         connect: Callable[[str], Awaitable[trio.abc.Stream]],
         on_event: Callable[[Event], None],
         judge: Judge,
+        respond: Responder | None = None,
     ) -> None:
         """`connect` opens a plain stream to the peer of that name. The callbacks must not block."""
+        self._respond = respond
+        self._replies: dict[int, trio.MemorySendChannel[bytes]] = {}
+        self._query_ids = itertools.count()
         self._contexts = contexts
         self.counters: Counter[str] = Counter()
         self._member = member
@@ -77,6 +87,20 @@ class Mesh:
         dialer, wake = self._dialers[peer]
         wake.set()
         return dialer.ask(id_, questions)
+
+    async def query(self, peer: str, payload: bytes) -> bytes | None:
+        """None if the peer cannot be asked, or takes too long."""
+        dialer, wake = self._dialers.get(peer, (None, Signal()))
+        if not dialer or not dialer.query(id_ := next(self._query_ids), payload):
+            return None
+        wake.set()
+        self._replies[id_], arriving = trio.open_memory_channel[bytes](1)
+        try:
+            with trio.move_on_after(PATIENCE):
+                return await arriving.receive()
+            return None
+        finally:
+            del self._replies[id_]
 
     def hurry(self, peer: str) -> None:
         """Cuts the back-off short."""
@@ -190,6 +214,11 @@ class Mesh:
                 async with writing:
                     await stream.send_all(frame)
 
+        async def reply(query: Queried) -> None:
+            payload = await self._respond(query.payload) if self._respond else b""
+            cast(Listener, end).reply(query.id, payload)
+            wake.set()
+
         async def read() -> None:
             while True:
                 with trio.fail_after(PATIENCE):
@@ -198,7 +227,12 @@ class Mesh:
                     raise ConnectionError("the peer closed the stream")
                 for event in end.receive(bytes(data)):
                     note_progress()
-                    self._on_event(event)
+                    if isinstance(event, Queried):
+                        nursery.start_soon(reply, event)
+                    elif not isinstance(event, Replied):
+                        self._on_event(event)
+                    elif event.id in self._replies:
+                        self._replies[event.id].send_nowait(event.payload)
                     wake.set()
                     if isinstance(event, Learned | Forgotten):  # the others take no time
                         await trio.lowlevel.checkpoint()

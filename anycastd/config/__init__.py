@@ -1,6 +1,19 @@
 """The cluster file, which is the same on every node."""
 
-from anycastd.config.model import Config, Node
-from anycastd.config.reader import ConfigError, load
+from anycastd.config.changes import differences, for_homing
+from anycastd.config.model import Check, Config, Node, Routing, ServiceEntry, own_name
+from anycastd.config.reader import load
+from anycastd.config.tables import ConfigError
 
-__all__ = ["Config", "ConfigError", "Node", "load"]
+__all__ = [
+    "Check",
+    "Config",
+    "ConfigError",
+    "Node",
+    "Routing",
+    "ServiceEntry",
+    "differences",
+    "for_homing",
+    "load",
+    "own_name",
+]

@@ -2,14 +2,22 @@
 
 import contextlib
 import ipaddress
+import json
 import re
+import shlex
+import string
+import urllib.parse
 from collections.abc import Collection
 
 from anycastd.core.ranges import SLOT_COUNTS
 from anycastd.core.services import Address, Prefix
 from anycastd.core.tunnel import HEADER_LENGTHS
 
+METRICS_PORT = 9473
+
 _MAX_NAME_LENGTH = 63
+_LEAST_CHECK_SECONDS = 0.05
+_SHELL_WORDS = {"|", "||", "&&", ";", ">", "<", "2>&1", ">/dev/null"}
 
 
 def show(value: object) -> str:
@@ -36,7 +44,7 @@ def whole_number(value: object, least: int, most: int) -> int:
     if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,10}\s*", value):
         value = int(value)
     if type(value) is not int or not least <= value <= most:
-        raise ValueError(f"{show(value)} is not a whole number from {least} to {most}")
+        raise ValueError(f"{show(value)} is not a whole number from {least} to {most}: write one")
     return value
 
 
@@ -148,3 +156,91 @@ def _require_unicast(parsed: Address, value: object) -> None:
         or (parsed.version == 6 and parsed.is_link_local)
     ):
         raise ValueError(f"{show(value)} is not an address to which other machines can route")
+
+
+def announcement(value: object) -> Prefix | None:
+    if value is False:
+        return None
+    if value is True:
+        raise ValueError('leave it out, or name a prefix, as in "198.51.100.0/24"')
+    return prefix(value)
+
+
+def method(value: object) -> str:
+    return _one_of(["bird", "command"], value)
+
+
+def drain(value: object) -> str:
+    return _one_of(["withdraw", "prepend"], value)
+
+
+def check_type(value: object) -> str:
+    return _one_of(["tcp", "http", "https", "command"], value)
+
+
+def check_seconds(value: object) -> float:
+    if (result := seconds(value)) < _LEAST_CHECK_SECONDS:
+        raise ValueError(f"{show(value)} is too short: write at least {_LEAST_CHECK_SECONDS}")
+    return result
+
+
+def times(value: object) -> int:
+    return whole_number(value, 1, 1000)
+
+
+def check_address(value: object) -> Address:
+    with contextlib.suppress(ValueError):
+        if (result := ipaddress.ip_address(text(value))).is_loopback:
+            return result
+    return address(value)
+
+
+def url_path(value: object) -> str:
+    if not (result := text(value)).startswith("/"):
+        raise ValueError(f'{show(value)} is no path: start it with a slash, as in "/health"')
+    return urllib.parse.quote(result, safe=string.punctuation)
+
+
+def host_name(value: object) -> str:
+    with contextlib.suppress(UnicodeError):
+        if re.fullmatch(r"\w[\w.-]*", result := text(value).encode("idna").decode(), re.ASCII):
+            return result
+    raise ValueError(f'{show(value)} is no host name: write one as in "www.example.com"')
+
+
+def command(value: object) -> tuple[str, ...]:
+    """A list of words, or text that is split as a shell would, and run by none."""
+    words = value
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            words = shlex.split(value)
+        if not _SHELL_WORDS.isdisjoint(value.split()):
+            raise ValueError(f'no shell runs it: write ["sh", "-c", {json.dumps(value)}]')
+    if (
+        isinstance(words, list)
+        and any(words[:1])
+        and all(isinstance(word, str) and "\0" not in word for word in words)
+    ):
+        return tuple(words)
+    raise ValueError(f'{show(value)} is no command: write it as in ["/usr/bin/test", "-e", "/up"]')
+
+
+def address_and_port(value: object) -> tuple[Address, int | None]:
+    """192.0.2.1, 192.0.2.1:80, 2001:db8::1 or [2001:db8::1]:80."""
+    written = text(value)
+    found = re.fullmatch(r"\[(.*)\](?::(.*))?|([^:]*):([^:]*)", written)
+    host, number = (found[1] or found[3] or "", found[2] or found[4]) if found else (written, None)
+    try:
+        result = ipaddress.ip_address(host)
+    except ValueError:
+        raise ValueError(
+            f'{show(value)} is no IP address with a port: write one as in "192.0.2.1:80" or '
+            '"[2001:db8::1]:80"'
+        ) from None
+    mapped = result.ipv4_mapped if result.version == 6 else None
+    return mapped or result, None if number is None else port(number)
+
+
+def listener(value: object) -> tuple[Address, int]:
+    host, number = address_and_port(value)
+    return host, number or METRICS_PORT

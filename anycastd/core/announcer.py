@@ -8,7 +8,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from anycastd.core.flows import FLOW_LENGTH, QUESTION_LENGTH, has_ack_number, whether_it_exists
+from anycastd.core.flows import FLOW_LENGTH, QUESTION_LENGTH, ack_number, whether_it_exists
 from anycastd.core.kernel import BATCH, Fit, Tables
 from peer_sync.journal import Journal
 
@@ -43,10 +43,10 @@ class Announcer:
         # A later release may add to a question. One that is too short fits no service.
         whole = [each[:QUESTION_LENGTH].ljust(QUESTION_LENGTH, b"\0") for each in questions]
         fits = self._tables.judge(whole)
-        flows = [
+        flows = [  # a bare reset fits any leftover
             each[:FLOW_LENGTH]
             for each, fit in zip(whole, fits, strict=True)
-            if fit == Fit.SOCKET and has_ack_number(each)  # a bare reset fits any leftover
+            if fit == Fit.SOCKET and ack_number(each) is not None
         ]
         for flow in flows:
             # The asker lacks our announcement, or follows another node's on the same ports.

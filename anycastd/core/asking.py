@@ -49,6 +49,7 @@ class Offer:
 
     slot: int
     packet: bytes
+    is_claimed: bool = False  # that peer has said yes
 
 
 @dataclass(frozen=True)
@@ -179,7 +180,7 @@ class Inquiry:
             # A bare reset also fits a leftover socket, so it goes to all who say yes.
             if case.stray.segment.ack is not None:
                 self._close(case)
-            yield from (Offer(slot, stray.packet) for stray in strays)
+            yield from (Offer(slot, stray.packet, True) for stray in strays)
         if not round_.awaited:
             yield from self._end_round(now, id_)
 

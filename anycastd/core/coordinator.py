@@ -17,7 +17,9 @@ from anycastd.core.flows import Stray, release_key
 from anycastd.core.kernel import Tables, Wire
 from anycastd.core.path_mtu import PathMtu
 from anycastd.core.peers import Peer, State
+from anycastd.core.ranges import RangePlan
 from anycastd.core.reset import reset_for
+from anycastd.core.reset_log import Reason, ResetLog
 from peer_sync import events
 from peer_sync.streams import Member
 
@@ -43,8 +45,18 @@ class Coordinator:
     links: Links  # they need our callbacks, and so are set later
 
     def __init__(
-        self, member: Member, tables: Tables, wire: Wire, *, reset_hold: float, salt: int
+        self,
+        member: Member,
+        tables: Tables,
+        wire: Wire,
+        *,
+        reset_hold: float,
+        salt: int,
+        observes: bool = False,
     ) -> None:
+        """One that observes asks about strays, and then only counts."""
+        self.resets = ResetLog()
+        self._observes = observes
         self.counters: Counter[str] = Counter()
         self.member = member
         self.announcer = Announcer(member.journal, tables, self.counters)
@@ -129,6 +141,7 @@ class Coordinator:
 
     def _tick(self, now: float) -> None:
         self.directory.end_releases(now)
+        self.resets.advance(now)
         self._read_answers()
         for name, peer in self.peers.items():
             peer.probed()
@@ -218,13 +231,15 @@ class Coordinator:
                     for slot in slots:
                         if not self.links.ask(self._names[slot], id_, questions):
                             self.counters["asks_unsent"] += len(questions)
+                case Offer(_, _, is_claimed) if self._observes:
+                    self.counters["resets_preventable"] += is_claimed
                 case Offer(slot, packet):
                     self._wire.offer(slot, packet)
                 case Probe():
                     for name in self._silent:
                         self._probe(name)
                 case Denied(strays):
-                    self._reset(strays)
+                    self._reset([stray for stray in strays if not stray.is_answered])
 
     def _reset(self, strays: Sequence[Stray]) -> None:
         fits = self._tables.judge([stray.question for stray in strays])
@@ -232,12 +247,20 @@ class Coordinator:
         for stray, fit in zip(strays, fits, strict=True):
             if fit:
                 self.counters["resets_withheld"] += 1
-            elif not (packet := reset_for(stray.segment)):
+            elif not (packet := reset_for(stray.segment, self._slots[self.member.name])):
                 self.counters["dropped_unowned"] += 1
             elif stray.is_translated and stray.segment.ack is not None:
                 # Only conntrack has forgotten it, perhaps, and would pick it up again.
                 released.append(release_key(stray.flow, stray.segment.ack))
             else:
                 self._wire.send_reset(packet)
+                self.resets.note(self._now, stray.flow, *self._why_reset(stray))
         if released:
             self.directory.release(self._now, released)
+
+    def _why_reset(self, stray: Stray) -> tuple[Reason, Sequence[str]]:
+        slot = RangePlan(self.member.slots).slot_of(stray.segment.ack or 0)
+        home = self._names.get(slot, "") if stray.segment.ack is not None else ""
+        if self.states.get(home) is State.DOWN:
+            return Reason.HOME_LEFT if self.peers[home].has_left else Reason.HOME_DOWN, [home]
+        return Reason.PEERS_DOWN if self._silent else Reason.NO_OWNER, self._silent

@@ -1,6 +1,7 @@
 """How nodes name a connection, and a segment of it, to each other and to the kernel."""
 
 import struct
+from ipaddress import ip_address
 from typing import NamedTuple
 
 from anycastd.core.headers import checksum
@@ -15,6 +16,7 @@ from anycastd.core.segment import (
     parse_datagram,
     parse_segment,
 )
+from anycastd.core.services import Address, endpoint
 
 # struct flow of kernel/bpf/packet.h, and struct question of judge.h.
 _FLOW = struct.Struct("!16s16sHHB3x")
@@ -24,12 +26,40 @@ FLOW_LENGTH = _FLOW.size
 QUESTION_LENGTH = _FLOW.size + _NUMBERS.size
 
 _FAMILY_AT, _RELEASED = 36, 0x80
+_WAS_DROPPED_AT = 54
 _LONGEST_PACKET = 40 + 0xFFFF
 _NO_NUMBERS = bytes(_NUMBERS.size)
 
 
 class LaterFragment(BadPacket):
     """It has nothing to ask about."""
+
+
+class Ends(NamedTuple):
+    """A flow, unpacked."""
+
+    client: Address
+    client_port: int
+    service: Address
+    port: int
+
+    @classmethod
+    def of(cls, flow: bytes) -> "Ends":
+        client, service, client_port, port, family = _FLOW.unpack_from(flow)
+        length = 4 if family == 4 else 16
+        return cls(ip_address(client[:length]), client_port, ip_address(service[:length]), port)
+
+    @property
+    def flow(self) -> bytes:
+        addresses = self.client.packed, self.service.packed
+        return _FLOW.pack(*addresses, self.client_port, self.port, self.client.version)
+
+    @property
+    def names(self) -> dict[str, str]:
+        return {
+            "client": endpoint(self.client, self.client_port),
+            "service": endpoint(self.service, self.port),
+        }
 
 
 class Stray(NamedTuple):
@@ -40,6 +70,7 @@ class Stray(NamedTuple):
     flow: bytes
     question: bytes
     is_translated: bool = False  # NAT answers for its port here
+    is_answered: bool = False  # by the kernel, since we only observe
 
     @classmethod
     def of(cls, packet: bytes, segment: Segment, echo: int | None = None) -> "Stray":
@@ -52,6 +83,14 @@ class Stray(NamedTuple):
             echo is not None,
         )
         return cls(packet, segment, flow, flow + numbers)
+
+
+def read_observed(question: bytes) -> Stray:
+    """One of which we have only the numbers."""
+    ends, (seq, ack, _, flags, _) = Ends.of(question), _NUMBERS.unpack_from(question, FLOW_LENGTH)
+    addresses, ports = (ends.client.packed, ends.service.packed), (ends.client_port, ends.port)
+    segment = Segment(*addresses, *ports, seq, ack if flags & ACK else None, flags, 0, False)
+    return Stray.of(b"", segment)._replace(is_answered=not question[_WAS_DROPPED_AT])
 
 
 def read_stray(packet: bytes, *, may_be_cut: bool = False) -> Stray:
@@ -98,5 +137,6 @@ def whether_it_exists(flow: bytes) -> bytes:
     return flow + _NO_NUMBERS
 
 
-def has_ack_number(question: bytes) -> bool:
-    return bool(_NUMBERS.unpack_from(question, FLOW_LENGTH)[3] & ACK)
+def ack_number(question: bytes) -> int | None:
+    _, ack, _, flags, _ = _NUMBERS.unpack_from(question, FLOW_LENGTH)
+    return int(ack) if flags & ACK else None

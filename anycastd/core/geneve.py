@@ -57,3 +57,10 @@ def header(
         _TAG_WORDS,
         siphash24(tagged, key=key).digest(),
     )
+
+
+def has_our_form(udp: bytes) -> bool:
+    """On whatever port."""
+    return udp[8:9] == bytes([_OPTION_WORDS]) and udp[12:18] == struct.pack(
+        "!IH", _VNI << 8, _EXPERIMENTAL_CLASS
+    )

@@ -19,3 +19,7 @@ def derive_key(secret: bytes) -> int:
 
 def header(ethertype: int, key: int) -> bytes:
     return _HEADER.pack(_KEY_PRESENT, ethertype, key)
+
+
+def has_our_form(payload: bytes) -> bool:
+    return payload[:2] == _KEY_PRESENT.to_bytes(2)

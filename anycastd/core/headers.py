@@ -5,15 +5,17 @@ import struct
 _TTL = 64
 _DONT_FRAGMENT = 0x4000
 
-_IPV4 = struct.Struct("!BxH2xHBBH4s4s")
+_IPV4 = struct.Struct("!BxHHHBBH4s4s")
 _IPV6 = struct.Struct("!IHBB16s16s")
 
 
-def wrap(payload: bytes, protocol: int, source: bytes, destination: bytes) -> bytes:
-    """Puts a header of the packed addresses' family in front."""
+def wrap(payload: bytes, protocol: int, source: bytes, destination: bytes, label: int = 0) -> bytes:
+    """Puts a header of the addresses' family in front, with this identification or flow label."""
     if len(source) == 16:
-        return _IPV6.pack(6 << 28, len(payload), protocol, _TTL, source, destination) + payload
-    fields = (0x45, _IPV4.size + len(payload), _DONT_FRAGMENT, _TTL, protocol)
+        return (
+            _IPV6.pack(6 << 28 | label, len(payload), protocol, _TTL, source, destination) + payload
+        )
+    fields = (0x45, _IPV4.size + len(payload), label, _DONT_FRAGMENT, _TTL, protocol)
     total = checksum(_IPV4.pack(*fields, 0, source, destination))
     return _IPV4.pack(*fields, total, source, destination) + payload
 

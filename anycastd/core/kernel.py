@@ -23,6 +23,9 @@ class Tables(Protocol):
     def judge(self, questions: Sequence[bytes]) -> bytes:
         """A Fit for each, by line 2 of the decision."""
 
+    def locate(self, flows: Sequence[bytes]) -> Sequence[int | None]:
+        """For each that has a socket here, the ACK number that it waits for."""
+
     def announce(self, flows: Sequence[bytes]) -> Sequence[bytes]:
         """Has the close hook watch them. Returns those for which there is room."""
 

@@ -7,10 +7,12 @@ from anycastd.core.ranges import SPACE
 from anycastd.core.segment import ACK, FIN, RST, SYN, TCP, TCP_HEADER_LENGTH, Segment, is_martian
 
 _TCP = struct.Struct("!HHIIBB2xH2x")
+# With the slot, in IPv4's identification or IPv6's flow label, so that a capture shows the sender.
+_SIGNATURE = 0xAC
 
 
-def reset_for(segment: Segment) -> bytes | None:
-    """A whole IP packet. None for a segment that is never answered."""
+def reset_for(segment: Segment, slot: int = 0) -> bytes | None:
+    """A whole IP packet from the node with this slot. None for a segment that gets no answer."""
     if segment.flags & RST or segment.is_error or is_martian(segment.source):
         return None
     if segment.ack is None:
@@ -28,4 +30,10 @@ def reset_for(segment: Segment) -> bytes | None:
         flags,
     )
     checksum = headers.checksum(_TCP.pack(*fields, 0), TCP, ours, theirs)
-    return headers.wrap(_TCP.pack(*fields, checksum), TCP, ours, theirs)
+    return headers.wrap(_TCP.pack(*fields, checksum), TCP, ours, theirs, _SIGNATURE << 8 | slot)
+
+
+def signer_of(packet: bytes) -> int | None:
+    """The slot of the daemon that has sent this reset. Anybody could claim that."""
+    label = int.from_bytes(packet[4:6] if packet[0] >> 4 == 4 else packet[1:4]) & 0xFFFFF
+    return label & 0xFF if label >> 8 == _SIGNATURE else None

@@ -15,6 +15,14 @@ class Service:
     ports: tuple[range, ...]
     name: str | None = None
 
+    @property
+    def address_text(self) -> str:
+        return str(self.prefix.network_address if self.prefix.num_addresses == 1 else self.prefix)
+
+    @property
+    def ports_text(self) -> str:
+        return ", ".join(f"{p[0]}-{p[-1]}" if len(p) > 1 else str(p[0]) for p in self.ports)
+
 
 class ServiceTable:
     """Services as a longest-prefix match. Where they overlap, their ports add up."""
@@ -69,6 +77,14 @@ class ServiceTable:
             if ports := networks.get(number >> host_bits):
                 return has_port(ports, port)
         return False
+
+
+def first_host(prefix: Prefix) -> Address:
+    return prefix[prefix.num_addresses > 2]
+
+
+def endpoint(address: Address, port: int) -> str:
+    return f"{address}:{port}" if address.version == 4 else f"[{address}]:{port}"
 
 
 def bitmap(ports: int) -> bytes:

@@ -5,7 +5,13 @@ from typing import NamedTuple
 
 from anycastd.core import geneve, gre, headers
 from anycastd.core.flows import flow_of, flow_without_ports
-from anycastd.core.segment import IP_HEADER_LENGTH, TCP_HEADER_LENGTH, parse_datagram, parse_segment
+from anycastd.core.segment import (
+    IP_HEADER_LENGTH,
+    TCP_HEADER_LENGTH,
+    parse_datagram,
+    parse_headers,
+    parse_segment,
+)
 
 # netfilterqueue copies no more of a packet than this. Every datapath keeps segments below it,
 # because the node that forwards may run another datapath than the one that sent the SYN-ACK.
@@ -14,7 +20,7 @@ HEADER_LENGTHS = {"gre": gre.HEADER_LENGTH, "geneve": geneve.HEADER_LENGTH}
 
 _ETHERTYPES = {4: 0x0800, 6: 0x86DD}
 _ETHERTYPE_PROBE = 0x88B5  # which IEEE 802 leaves to local use
-_PROBE_QUESTION = 1
+_PROBE_QUESTION, _PROBE_ANSWER = 1, b"\2"
 _LEAST_MSS = 48  # that Linux sends with
 
 
@@ -32,6 +38,29 @@ def largest_mss(room: int, inner_family: int) -> int:
     """The MSS under which a client's every packet has at most `room` bytes."""
     largest = min(room, MAX_INNER_LENGTH)
     return max(largest - IP_HEADER_LENGTH[inner_family] - TCP_HEADER_LENGTH, _LEAST_MSS)
+
+
+def _open(packet: bytes) -> tuple[int, bytes]:
+    """The ethertype and the body, of a packet that has the form of ours. It checks no key."""
+    *_, protocol, _, start, end = parse_headers(packet)
+    payload = packet[start:end]
+    if protocol == gre.PROTOCOL and gre.has_our_form(payload):
+        return int.from_bytes(payload[2:4]), payload[gre.HEADER_LENGTH :]
+    if protocol == geneve.PROTOCOL and geneve.has_our_form(payload):
+        return int.from_bytes(payload[10:12]), payload[geneve.HEADER_LENGTH :]
+    return 0, b""
+
+
+def unwrap(packet: bytes) -> bytes | None:
+    """For looking at, as in a capture: it may be forged."""
+    ethertype, body = _open(packet)
+    return body if ethertype in _ETHERTYPES.values() else None
+
+
+def read_probe_answer(packet: bytes) -> bool | None:
+    """Likewise. Whether it is padded, or None if it is no such answer."""
+    ethertype, body = _open(packet)
+    return any(body[1:2]) if (ethertype, body[:1]) == (_ETHERTYPE_PROBE, _PROBE_ANSWER) else None
 
 
 class Tunnel:

@@ -6,6 +6,7 @@ import socket
 import threading
 from collections import Counter
 from pathlib import Path
+from typing import Self
 
 import trio
 
@@ -41,15 +42,16 @@ class BpfDatapath:
     name = "bpf"
     _daemon_forwards = False
 
-    def __init__(self, role: Role) -> None:
+    def __init__(self, role: Role, predecessor: "BpfDatapath | None" = None) -> None:
         if tcprst.is_configured():
             raise Unsupported("The module's hooks are on: run `anycastd teardown` first.")
         ipvs.require_no_overlap(role.view.services)
-        self._queued_families = role.view.services.families
+        self._observes = role.observes
+        self._queued_families = set() if role.observes else role.view.services.families
         firewall.require_tools(self._queued_families)
         requirements.require_kernel()
         running = hooks.running_maps()
-        self._adopting = bool(running)
+        self._adopting, self._is_first = bool(running), predecessor is None
         self._ledger = Ledger.read(running["ledger"]) if running else Ledger()
         self._has_new_identity = self._ledger.take_over(role)
 
@@ -66,11 +68,15 @@ class BpfDatapath:
             self._has_conntrack = False
             self._programs = load(has_conntrack=False)
         self._changing = threading.Lock()  # the host, and so the ledger
-        self._counters = Counter(firewall_repairs=0)  # a thread must not add a key
+        self._counters: Counter[str] = predecessor._counters if predecessor else Counter()
+        self._counters["firewall_repairs"] += 0  # a thread must not add a key
         self.tables = self._programs.tables
         self.wire = Sender(role, self._counters)
         self._taker = StrayTaker(self.wire, self._counters)
-        self._queue = StrayQueue(self._taker.take_queued)
+        self._queue: StrayQueue = predecessor._queue if predecessor else StrayQueue()
+
+    def successor(self, role: Role) -> Self:
+        return type(self)(role, self)
 
     def install(self, network: Network) -> None:
         if not any(i.hookable and i.up for i in network.interfaces.values()):
@@ -82,7 +88,7 @@ class BpfDatapath:
             if not self._adopting:
                 removal.undo(self._ledger)
             raise
-        if self._adopting:
+        if self._adopting and self._is_first:
             log.info("Took over the hooks that were on.")
         if self._has_new_identity:
             log.warning(Ledger.NEW_IDENTITY)
@@ -98,7 +104,7 @@ class BpfDatapath:
         ledger = self._ledger
         try:
             firewall.add_rules(self._queued_families, ledger)
-            is_strict = self._has_conntrack and conntrack.is_strict()
+            is_strict = self._has_conntrack and not self._observes and conntrack.is_strict()
             ledger.made_conntrack_liberal |= is_strict
             ledger.write(self._programs.ledger)
             self.follow(network)
@@ -133,7 +139,7 @@ class BpfDatapath:
                 firewall.watch_for_diversion,
                 *(self._queued_families, self._programs.queued, self._queue.arrivals),
             )
-            await self._queue.serve()
+            await self._queue.serve(self._taker.take_queued)
 
     def hooked_interfaces(self) -> list[str]:
         return [name for index, name in socket.if_nameindex() if hooks.is_hooked(index)]

@@ -19,6 +19,11 @@ def ensure_loaded() -> bool:
     return _BE_LIBERAL.exists()
 
 
+def is_tracking() -> bool:
+    count = _BE_LIBERAL.with_name("nf_conntrack_count")
+    return count.exists() and int(count.read_text()) > 0
+
+
 def is_strict() -> bool:
     return _BE_LIBERAL.exists() and _BE_LIBERAL.read_text().strip() == "0"
 

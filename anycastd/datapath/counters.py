@@ -47,6 +47,7 @@ BPF = (
     "announcements_refused",
     "stray_errors",
     "stray_fragments",
+    "strays_observed",
 )
 
 # In the order of kernel/tcprst/uapi.h.
@@ -89,6 +90,7 @@ MODULE = (
     "stray_errors",
     "stray_fragments",
     "judged_late",
+    "strays_observed",
 )
 
 # Every datapath reports every name, so that a script need not know which one runs.
@@ -111,6 +113,7 @@ ALL = (
     "owners_found",
     "resets_sent",
     "resets_withheld",
+    "resets_preventable",
     "released",
     "firewall_repairs",
     "announcements",

@@ -24,6 +24,7 @@ class Role:
     config: Config
     node: Node
     run_dir: Path
+    observes: bool = False
 
     @property
     def gre_keys(self) -> tuple[int, int]:
@@ -69,7 +70,7 @@ class Role:
 
 
 class Listener(Protocol):
-    """Takes what the hooks cannot settle. Neither call blocks."""
+    """Takes what the hooks cannot settle. No call blocks."""
 
     def on_stray(self, stray: Stray) -> None: ...
 
@@ -86,6 +87,9 @@ class Datapath(Protocol):
 
     @property
     def wire(self) -> Wire: ...
+
+    def successor(self, role: Role) -> "Datapath":
+        """One of the same kind that can take over from this, in this process."""
 
     def install(self, network: Network) -> None:
         """Puts the hooks on, or takes over those that are. They outlive this process."""

@@ -55,7 +55,7 @@ class Ledger:
 
     def take_over(self, role: Role) -> bool:
         """Names this process as the daemon. Returns whether its peers will see another node."""
-        if rival := self.living_daemon():
+        if (rival := self.living_daemon()) and rival.pid != os.getpid():
             raise self.refuse_rival(rival)
         before, identity = self.identity, [role.config.slots, role.node.slot]
         self.run_dir = str(role.run_dir)

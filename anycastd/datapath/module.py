@@ -4,9 +4,11 @@ import errno
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from typing import Self
 
 import trio
 
+from anycastd.core.flows import read_observed
 from anycastd.core.services import Address
 from anycastd.datapath import gre_device, hooks, ipvs, removal, requirements, tcprst
 from anycastd.datapath.interface import Listener, Role
@@ -31,7 +33,7 @@ class ModuleDatapath:
     name = "module"
     _flags = Flag.HOLD
 
-    def __init__(self, role: Role) -> None:
+    def __init__(self, role: Role, predecessor: "ModuleDatapath | None" = None) -> None:
         if hooks.are_on():
             raise Unsupported("The eBPF hooks are on: run `anycastd teardown` first.")
         requirements.require_module()
@@ -43,14 +45,21 @@ class ModuleDatapath:
         self._role = role
         self._applied: tuple[object, ...] = ()
         self._interfaces: list[str] = []
-        self._counters: Counter[str] = Counter()
+        self._is_first = predecessor is None
+        self._counters: Counter[str] = predecessor._counters if predecessor else Counter()
         self.wire = Sender(role, self._counters)
         self._taker = StrayTaker(self.wire, self._counters)
-        self._queue = StrayQueue(self._taker.take_queued) if Flag.NFQUEUE in self._flags else None
-        self._device = _open_as_reader()
+        self._queue: StrayQueue | None = predecessor._queue if predecessor else None
+        if Flag.NFQUEUE in self._flags and not self._queue:
+            self._queue = StrayQueue()
+        self._device: tcprst.Device = predecessor._device if predecessor else _open_as_reader()
         self.tables = ModuleTables(self._device, role.peers)
 
+    def successor(self, role: Role) -> Self:
+        return type(self)(role, self)
+
     def install(self, network: Network) -> None:
+        self._applied = ()
         try:
             self.follow(network)
         except BaseException:
@@ -58,7 +67,7 @@ class ModuleDatapath:
             if not self._adopting:
                 removal.undo_module(self._device)
             raise
-        if self._adopting:
+        if self._adopting and self._is_first:
             log.info("Took over the hooks that were on.")
         if self._has_new_identity:
             log.warning(Ledger.NEW_IDENTITY)
@@ -72,7 +81,7 @@ class ModuleDatapath:
             if self._applied and tunnel != self._applied[0]:
                 log.warning("%s was gone, and is back now.", gre_device.NAME)
             is_late = ipvs.may_balance(self._role.view.services)
-            flags = self._flags | (Flag.JUDGE_LATE if is_late else Flag(0))
+            flags = self._flags | Flag.JUDGE_LATE * is_late | Flag.OBSERVE * self._role.observes
             self._device.configure(describe(self._role, tunnel, mss, flags, self._ledger.encode()))
             self._applied = tunnel, mss
         gre_device.bring_up(tunnel)
@@ -86,7 +95,7 @@ class ModuleDatapath:
         self._taker.listener = listener
         async with trio.open_nursery() as nursery:
             if self._queue:
-                nursery.start_soon(self._queue.serve)
+                nursery.start_soon(self._queue.serve, self._taker.take_queued)
             while True:
                 await trio.lowlevel.wait_readable(self._device.fd)
                 records = self._device.read()
@@ -118,6 +127,8 @@ class ModuleDatapath:
                 high_water.append(data)
             elif kind == Kind.CLOSE:
                 closing.append(data)
+            elif kind == Kind.OBSERVED:
+                listener.on_stray(read_observed(data))
         if high_water or closing:
             listener.on_connections(high_water, closing)
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from anycastd.core.flows import ack_number, whether_it_exists
 from anycastd.datapath.tcprst import Device, Table
 
 _OPEN = 0
@@ -15,6 +16,9 @@ class ModuleTables:
 
     def judge(self, questions: Sequence[bytes]) -> bytes:
         return self._device.judge(questions) if questions else b""
+
+    def locate(self, flows: Sequence[bytes]) -> Sequence[int | None]:
+        return list(map(ack_number, self._device.locate(list(map(whether_it_exists, flows)))))
 
     def announce(self, flows: Sequence[bytes]) -> Sequence[bytes]:
         return list(itertools.compress(flows, self._device.put(Table.ANNOUNCED, flows, _OPEN)))

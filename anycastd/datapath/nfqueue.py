@@ -38,12 +38,14 @@ class _Batch:
         return self._source.recv(_MESSAGE_BYTES, socket.MSG_DONTWAIT)
 
 
-class StrayQueue:
-    """Drops each packet, and calls `handle` with it, the slot to forward it to, if there is one,
-    and whether NAT answers for its port.
-    """
+# Takes a packet, the slot to forward it to, if there is one, and whether NAT answers for its port.
+Handler = Callable[[bytes, int | None, bool], None]
 
-    def __init__(self, handle: Callable[[bytes, int | None, bool], None]) -> None:
+
+class StrayQueue:
+    _handle: Handler
+
+    def __init__(self) -> None:
         try:
             from netfilterqueue import NetfilterQueue, Packet
         except ImportError:
@@ -56,9 +58,9 @@ class StrayQueue:
             payload = packet.get_payload()
             packet.drop()
             if packet.mark & MARK_FORWARD:
-                handle(payload, packet.mark & 0xFF, False)
+                self._handle(payload, packet.mark & 0xFF, False)
             else:
-                handle(payload, None, bool(packet.mark & MARK_TRANSLATED))
+                self._handle(payload, None, bool(packet.mark & MARK_TRANSLATED))
 
         try:
             self._queue = NetfilterQueue()
@@ -75,7 +77,9 @@ class StrayQueue:
         self._socket = socket.socket(fileno=os.dup(self._queue.get_fd()))
         self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
 
-    async def serve(self) -> None:
+    async def serve(self, handle: Handler) -> None:
+        """Drops each packet, and hands it on. Between two calls, packets wait."""
+        self._handle = handle
         while True:
             await trio.lowlevel.wait_readable(self._socket)
             self._queue.run_socket(cast(socket.socket, _Batch(self._socket)))

@@ -34,7 +34,7 @@ _ADOPTED = (
     "syn_notes",
 )
 
-_SETTINGS = struct.Struct("=Q32s16sI4s4sIIII2s???7x")
+_SETTINGS = struct.Struct("=Q32s16sI4s4sIIII2s????6x")
 _SERVICE_KEY = struct.Struct("=II16s")
 _SERVICE_END = struct.Struct("=16x16sH2sI")  # of a flow, with enum relay for the client's port
 _UNSEEN = 0
@@ -136,6 +136,7 @@ class Programs:
             role.config.encapsulation == "geneve",
             "gre" in role.config.encapsulations,
             "geneve" in role.config.encapsulations,
+            role.observes,
         )
 
 

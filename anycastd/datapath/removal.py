@@ -1,14 +1,12 @@
 """Taking the hooks off, and undoing what came with them."""
 
-import socket
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from pyroute2 import DiagSocket
-
+from anycastd.core.flows import Ends
 from anycastd.core.services import has_port
-from anycastd.datapath import conntrack, firewall, gre_device, hooks, reverse_path, tcprst
+from anycastd.datapath import conntrack, firewall, gre_device, hooks, reverse_path, sockets, tcprst
 from anycastd.datapath.ledger import Ledger
 from anycastd.datapath.libbpf import TCX_EGRESS, TCX_INGRESS, Map
 
@@ -17,7 +15,6 @@ _HANDSHAKE_PATIENCE = 5.0
 _COOKIE_PATIENCE = 1.0
 _POLL_INTERVAL = 0.02
 _COOKIE_EPOCH_SHIFT = 36
-_SYN_RECEIVED = 1 << 3
 
 
 def remove_hooks(run_dir: Path) -> bool:
@@ -91,12 +88,6 @@ def _await_handshakes(maps: Mapping[str, Map]) -> None:
         pending &= _half_open(ports)
 
 
-def _half_open(ports: bytes) -> set[tuple[str, int, str, int]]:
-    with DiagSocket() as netlink:
-        netlink.bind()
-        return {
-            (entry["idiag_src"], entry["idiag_sport"], entry["idiag_dst"], entry["idiag_dport"])
-            for family in (socket.AF_INET, socket.AF_INET6)
-            for entry in netlink.get_sock_stats(family=family, states=_SYN_RECEIVED)
-            if has_port(ports, entry["idiag_sport"])
-        }
+def _half_open(ports: bytes) -> set[Ends]:
+    half_open = sockets.listing([sockets.State.SYN_RECEIVED])
+    return {each.ends for each in half_open if has_port(ports, each.ends.port)}

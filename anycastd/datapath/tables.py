@@ -7,7 +7,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import trio
 
-from anycastd.core.flows import FLOW_LENGTH, QUESTION_LENGTH
+from anycastd.core.flows import (
+    FLOW_LENGTH,
+    QUESTION_LENGTH,
+    ack_number,
+    read_observed,
+    whether_it_exists,
+)
 from anycastd.core.kernel import BATCH, Fit
 from anycastd.core.ranges import SLOT_COUNTS
 from anycastd.datapath import libbpf
@@ -40,21 +46,31 @@ class BpfTables:
         while True:
             await trio.lowlevel.wait_readable(self._events.fd)
             records = self._events.read(BATCH)
+            events = [each for each in records if len(each) != QUESTION_LENGTH]
             listener.on_connections(
-                high_water=[each[:FLOW_LENGTH] for each in records if each[FLOW_LENGTH:] == _OPEN],
-                closing=[each[:FLOW_LENGTH] for each in records if each[FLOW_LENGTH:] != _OPEN],
+                high_water=[each[:FLOW_LENGTH] for each in events if each[FLOW_LENGTH:] == _OPEN],
+                closing=[each[:FLOW_LENGTH] for each in events if each[FLOW_LENGTH:] != _OPEN],
             )
+            for each in records:
+                if len(each) == QUESTION_LENGTH:
+                    listener.on_stray(read_observed(each))
 
     def judge(self, questions: Sequence[bytes]) -> bytes:
         try:
-            return self._run_judge(questions) if questions else b""
+            return self._run_judge(questions)[_FITS_AT:][: len(questions)] if questions else b""
         except OSError as error:
             if error.errno not in self._logged:
                 self._logged.add(error.errno)
                 log.warning("The kernel could not look for sockets: %s.", error.strerror)
             return bytes([Fit.NO_SOCKET]) * len(questions)  # which resets and withdraws nothing
 
+    def locate(self, flows: Sequence[bytes]) -> Sequence[int | None]:
+        docket = self._run_judge(list(map(whether_it_exists, flows))) if flows else b""
+        starts = (_QUESTIONS_AT + index * QUESTION_LENGTH for index in range(len(flows)))
+        return [ack_number(docket[start : start + QUESTION_LENGTH]) for start in starts]
+
     def _run_judge(self, questions: Sequence[bytes]) -> bytes:
+        """Returns the docket."""
         docket = (bytes(_QUESTIONS_AT) + b"".join(questions)).ljust(self._docket.value_size, b"\0")
         interfaces = list(self.tunnel_interfaces) or [0]
         while interfaces:
@@ -71,7 +87,7 @@ class BpfTables:
                 continue
             interfaces.pop()
             docket = self._docket.get(0)
-        return docket[_FITS_AT : _FITS_AT + len(questions)]
+        return docket
 
     def announce(self, flows: Sequence[bytes]) -> Sequence[bytes]:
         refused = self._announced.put_all(flows, _OPEN)

@@ -11,7 +11,7 @@ from ctypes import c_char, c_uint8, c_uint16, c_uint32, c_uint64
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from anycastd.core.flows import FLOW_LENGTH
+from anycastd.core.flows import FLOW_LENGTH, QUESTION_LENGTH
 from anycastd.core.kernel import BATCH
 from anycastd.datapath import counters
 from anycastd.errors import Refusal
@@ -37,6 +37,7 @@ class Flag(enum.IntFlag):
     NFQUEUE = 2
     NO_HOMING = 4
     JUDGE_LATE = 8
+    OBSERVE = 16
 
 
 class Table(enum.IntEnum):
@@ -48,6 +49,7 @@ class Kind(enum.IntEnum):
     STRAY = 0
     HIGH_WATER = 1
     CLOSE = 2
+    OBSERVED = 3
 
 
 class Record(NamedTuple):
@@ -135,6 +137,7 @@ class Request(enum.IntEnum):
     PUT = _request(0x78, takes=ctypes.sizeof(Batch))
     DELETE = _request(0x79, takes=ctypes.sizeof(Batch))
     LIST = _request(0x7A, takes=ctypes.sizeof(Batch), gives=ctypes.sizeof(Batch))
+    LOCATE = _request(0x7B, takes=ctypes.sizeof(Batch))
 
 
 def _buffer(content: bytes) -> ctypes.Array[c_char]:
@@ -185,6 +188,14 @@ class Device:
 
     def judge(self, questions: Sequence[bytes]) -> bytes:
         return self._run(Request.JUDGE, 0, questions)
+
+    def locate(self, questions: Sequence[bytes]) -> list[bytes]:
+        items = _buffer(b"".join(questions))
+        fcntl.ioctl(
+            self.fd, Request.LOCATE, Batch(0, len(questions), items=ctypes.addressof(items))
+        )
+        filled = items.raw
+        return [filled[at : at + QUESTION_LENGTH] for at in range(0, len(filled), QUESTION_LENGTH)]
 
     def put(self, table: Table, flows: Sequence[bytes], value: int) -> bytes:
         """Returns for each whether there was room."""

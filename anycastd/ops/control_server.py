@@ -2,20 +2,28 @@
 
 import contextlib
 import json
+import os
 import socket
-from collections.abc import Callable, Iterator, Mapping
+import struct
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import trio
 
+from anycastd.errors import Refusal
 from anycastd.ops.control import PATIENCE, socket_address
 from anycastd.ops.rundir import CONTROL_SOCKET
 
 MAX_REQUEST = 4096  # bytes
 MAX_CLIENTS = 16  # the others wait
 
-Commands = Mapping[str, Callable[[], Mapping[str, Any]]]
+_CREDENTIALS = struct.Struct("=iII")  # process, user and group
+_ACCEPT_RETRY = 0.1  # seconds
+_UNKNOWN = {"error": "The daemon does not know this request: restart it if it is older."}
+
+# Each takes the request's fields, and may raise Refusal.
+Commands = Mapping[str, Callable[[Mapping[str, Any]], Awaitable[Mapping[str, Any]]]]
 
 
 @contextlib.contextmanager
@@ -35,33 +43,60 @@ def listening(run_dir: Path) -> Iterator[socket.socket]:
 
 
 async def serve(bound: socket.socket, commands: Commands) -> None:
-    async def take_turns(listener: trio.SocketListener) -> None:
+    async def admit(stream: trio.SocketStream) -> None:
+        # Also if somebody has opened the file up.
+        packed = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        if _CREDENTIALS.unpack(packed)[1] in (0, os.geteuid()):
+            await answer(stream, commands)
+        else:
+            await stream.aclose()
+
+    await take_turns(bound, admit)
+
+
+async def take_turns(
+    bound: socket.socket, handle: Callable[[trio.SocketStream], Awaitable[None]]
+) -> None:
+    """Serves MAX_CLIENTS at a time."""
+
+    async def work() -> None:
         while True:
             async with accepting:  # trio lets only one task wait on a socket
-                stream = await listener.accept()
-            await answer(stream, commands)
+                try:
+                    stream = await listener.accept()
+                except OSError:  # we are short of descriptors or memory
+                    await trio.sleep(_ACCEPT_RETRY)
+                    continue
+            await handle(stream)
 
     accepting = trio.Lock()
     listener = trio.SocketListener(trio.socket.from_stdlib_socket(bound))
     async with trio.open_nursery() as nursery:
         for _ in range(MAX_CLIENTS):
-            nursery.start_soon(take_turns, listener, name="control")
+            nursery.start_soon(work)
 
 
 async def answer(stream: trio.abc.Stream, commands: Commands) -> None:
     async with stream:
-        with trio.move_on_after(PATIENCE), contextlib.suppress(trio.BrokenResourceError):
+        with contextlib.suppress(trio.BrokenResourceError, trio.TooSlowError):
             request = b""
-            while b"\n" not in request and len(request) < MAX_REQUEST:
-                if not (more := await stream.receive_some(MAX_REQUEST - len(request))):
-                    break
-                request += more
-            await stream.send_all(json.dumps(_reply(request, commands)).encode() + b"\n")
+            with trio.fail_after(PATIENCE):
+                while b"\n" not in request and len(request) < MAX_REQUEST:
+                    if not (more := await stream.receive_some(MAX_REQUEST - len(request))):
+                        break
+                    request += more
+            reply = await _reply(request, commands)
+            with trio.fail_after(PATIENCE):
+                await stream.send_all(json.dumps(reply).encode() + b"\n")
 
 
-def _reply(request: bytes, commands: Commands) -> Mapping[str, Any]:
+async def _reply(request: bytes, commands: Commands) -> Mapping[str, Any]:
     try:
-        command = commands[json.loads(request)["command"]]
+        fields = json.loads(request)
+        return await commands[fields["command"]](fields)
     except (ValueError, KeyError, TypeError, RecursionError):
-        return {"error": "The daemon does not know this request: restart it if it is older."}
-    return command()
+        return _UNKNOWN
+    except Refusal as refusal:
+        return {"error": str(refusal)}
+    except OSError as error:
+        return {"error": f"The system refused the daemon a request: {error.strerror or error}."}

@@ -29,7 +29,8 @@ struct settings {
 	bool sends_geneve;
 	bool accepts_gre;
 	bool accepts_geneve;
-	__u8 unused[7];
+	bool observes; /* no client's packet is changed, dropped or diverted */
+	__u8 unused[6];
 };
 
 const volatile struct settings settings SEC(".rodata.settings");

@@ -41,9 +41,9 @@ static __always_inline int meet_closed(const struct segment *seg)
 {
 	enum kinship kinship = kinship_with_closed(seg);
 
-	if (kinship == STRAGGLER)
+	if (kinship == STRAGGLER && !settings.observes)
 		return drop(DROPPED_STRAGGLER);
-	return kinship == IN_FLIGHT ? deliver(DELIVERED_JUST_CLOSED) : GO_ON;
+	return kinship != UNRELATED ? deliver(DELIVERED_JUST_CLOSED) : GO_ON;
 }
 
 static __always_inline int meet_socket(struct __sk_buff *skb, const struct segment *seg,
@@ -84,5 +84,5 @@ __noinline int try_local(struct __sk_buff *skb, const struct segment *seg)
 		return deliver(DELIVERED_LOCAL);
 	if (is_relayed(&seg->flow, RELAY_UNSEEN) || fits_translated(skb, seg) || is_routed_on(skb, seg))
 		return deliver(DELIVERED_TRANSLATED);
-	return verdict == MAYBE_EARLY ? drop(DROPPED_HANDSHAKE_EARLY) : GO_ON;
+	return verdict == MAYBE_EARLY && !settings.observes ? drop(DROPPED_HANDSHAKE_EARLY) : GO_ON;
 }

@@ -73,6 +73,25 @@ static __always_inline __u32 way_of_stray(const struct segment *seg)
 	return WAY_ASK; /* line 6 */
 }
 
+/*
+ * The stack will reset it, as ever, and the daemon asks whether that connection was alive. But one
+ * that a peer has sent here on a wrong hint is dropped: the asking has its owner announce it.
+ */
+static __always_inline int observe(const struct segment *seg)
+{
+	struct question question = { .flow = seg->flow,
+				     .seq = bpf_htonl(seg->seq),
+				     .ack = bpf_htonl(seg->ack),
+				     .flags = seg->flags,
+				     .was_dropped = seg->tunnelled };
+
+	if (seg->flags & TCP_RST || seg->is_error || !seg->has_ports)
+		return HOOK_NEXT;
+	if (may_trouble_daemon(&seg->flow))
+		bpf_ringbuf_output(&events, &question, sizeof(question), 0);
+	return seg->tunnelled ? drop(STRAYS_OBSERVED) : deliver(STRAYS_OBSERVED);
+}
+
 __noinline int divert(struct __sk_buff *skb, const struct segment *seg, __u32 way)
 {
 	struct peer *peer = peer_on(way);
@@ -82,6 +101,8 @@ __noinline int divert(struct __sk_buff *skb, const struct segment *seg, __u32 wa
 		return HOOK_NEXT;
 	if (seg->offered)
 		return drop(DROPPED_OFFERED);
+	if (settings.observes)
+		return observe(seg);
 	if (seg->is_error || seg->fragment)
 		count(seg->is_error ? STRAY_ERRORS : STRAY_FRAGMENTS);
 	if (!peer)
@@ -127,6 +148,8 @@ static __always_inline int screen(const struct segment *seg, enum fault fault)
 		return HOOK_NEXT;
 	if (!fault)
 		return GO_ON;
+	if (settings.observes)
+		return HOOK_NEXT;
 	return seg->fragment ? deliver(DELIVERED_FRAGMENT) : drop_faulty(fault);
 }
 
@@ -162,7 +185,7 @@ static __always_inline int send_reset(struct __sk_buff *skb, const struct segmen
 {
 	if (answers_our_syn(seg))
 		return HOOK_DROP;
-	if (answers_straggler(seg))
+	if (answers_straggler(seg) && !settings.observes)
 		return drop(DROPPED_NEEDLESS_RESET);
 	note_abort(skb, seg);
 	return HOOK_NEXT;

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * Line 2 of the decision for a segment that is not here: a peer holds it, and asks. Unlike fit.h,
- * this changes nothing. The daemon fills the docket and runs the program once for each question.
+ * this changes no connection. The daemon fills the docket and runs the program once for each question.
  */
 #pragma once
 
@@ -16,7 +16,8 @@ struct question {
 	__be32 seq, ack, tsecr;
 	__u8 flags;
 	__u8 has_timestamp;
-	__u8 unused[2];
+	__u8 was_dropped; /* only to our own daemon, when it observes */
+	__u8 unused;
 };
 
 enum fit { FITS_NOTHING, FITS_NO_SOCKET, FITS_SOCKET };
@@ -70,8 +71,19 @@ static __always_inline bool fits_cookie(const struct segment *seg, const struct 
 	return check_cookie(seg, options) != GO_ON;
 }
 
+/* A question without an ACK number gets the one that its connection waits for. */
+static __always_inline void fill_in_ack(struct question *question, struct bpf_sock *sk)
+{
+	struct tcp_sock *tcp = bpf_skc_to_tcp_sock(sk);
+
+	if (tcp && !question->flags) {
+		question->ack = bpf_htonl(tcp->snd_una);
+		question->flags = TCP_ACK;
+	}
+}
+
 /* In the order of a connection's life, so that one that moves on meanwhile is not missed. */
-static __always_inline enum fit judge(struct __sk_buff *skb, const struct question *question)
+static __always_inline enum fit judge(struct __sk_buff *skb, struct question *question)
 {
 	struct segment seg = {
 		.flow = question->flow,
@@ -88,10 +100,12 @@ static __always_inline enum fit judge(struct __sk_buff *skb, const struct questi
 	swapping = fits_swap(&seg);
 	sk = find_socket(skb, &seg.flow);
 	if (sk) {
-		if (sk->state != BPF_TCP_LISTEN)
+		if (sk->state != BPF_TCP_LISTEN) {
 			fit = fits_socket(&seg, sk) ? FITS_SOCKET : FITS_NOTHING;
-		else if (fits_cookie(&seg, question, sk))
+			fill_in_ack(question, sk);
+		} else if (fits_cookie(&seg, question, sk)) {
 			fit = FITS_NO_SOCKET;
+		}
 		bpf_sk_release(sk);
 	}
 	if (!fit && fits_translated(skb, &seg))

@@ -15,7 +15,8 @@ static __always_inline void clamp_mss(struct __sk_buff *skb, const struct segmen
 {
 	__u16 most = seg->flow.family == IPV4 ? host.mss_ipv4 : host.mss_ipv6;
 
-	if (options->mss > most && !replace16(skb, seg, options->mss_at, options->mss, most))
+	if (options->mss > most && !settings.observes &&
+	    !replace16(skb, seg, options->mss_at, options->mss, most))
 		count(MSS_CLAMPED);
 }
 
@@ -193,6 +194,8 @@ __noinline int send_synack(struct __sk_buff *skb, const struct segment *seg)
 	/* Only a cookie and a SYN proxy's SYN-ACK have no socket, and the proxy's window is shut. */
 	if (!skb->sk && !seg->window)
 		return leave_port_alone(seg, UNHOMED_TRANSLATED);
+	if (settings.observes)
+		return HOOK_NEXT;
 	if (!skb->sk)
 		note_cookie();
 	if (options.is_signed)

@@ -183,6 +183,18 @@ static int judge(struct tcprst_node *node, const struct tcprst_batch *batch, str
 	return give(u64_to_user_ptr(batch->bytes), items->bytes, batch->count);
 }
 
+static int locate(struct tcprst_node *node, const struct tcprst_batch *batch, struct items *items)
+{
+	size_t size = batch->count * sizeof(*items->questions);
+	unsigned int i;
+
+	if (take(items->questions, u64_to_user_ptr(batch->items), size))
+		return -EFAULT;
+	for (i = 0; i < batch->count; i++)
+		tcprst_locate(node, &items->questions[i]);
+	return give(u64_to_user_ptr(batch->items), items->questions, size);
+}
+
 static int put(struct tcprst_table *table, const struct tcprst_batch *batch, struct items *items)
 {
 	unsigned int i;
@@ -245,6 +257,8 @@ static int run_batch(struct tcprst_node *node, unsigned int command, void __user
 		return -ENOMEM;
 	if (command == TCPRST_JUDGE)
 		err = judge(node, &batch, items);
+	else if (command == TCPRST_LOCATE)
+		err = locate(node, &batch, items);
 	else if (command == TCPRST_PUT)
 		err = put(table, &batch, items);
 	else if (command == TCPRST_DELETE)
@@ -275,6 +289,7 @@ static int run_command(struct net *net, struct tcprst_node *node, unsigned int c
 	case TCPRST_GET_ANSWERS:
 		return node ? give(argument, &node->answers, sizeof(node->answers)) : -ENOTCONN;
 	case TCPRST_JUDGE:
+	case TCPRST_LOCATE:
 	case TCPRST_PUT:
 	case TCPRST_DELETE:
 	case TCPRST_LIST:

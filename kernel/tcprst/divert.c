@@ -46,6 +46,21 @@ static u32 mark_of(const struct tcprst_segment *seg, unsigned int way)
 	return TCPRST_MARK_ASK | (seg->is_translated ? TCPRST_MARK_TRANSLATED : 0);
 }
 
+/*
+ * The stack will reset it, as ever, and the daemon asks whether that connection was alive. But one
+ * that a peer has sent here on a wrong hint is dropped: the asking has its owner announce it.
+ */
+static unsigned int observe(struct tcprst_node *node, struct tcprst_reader *reader,
+			    const struct tcprst_segment *seg, bool is_tunnelled)
+{
+	if (seg->protocol != IPPROTO_TCP || seg->flags & TCPHDR_RST || seg->fragment)
+		return NF_ACCEPT;
+	if (reader && tcprst_may_ask(node, &seg->flow))
+		tcprst_queue_observed(reader, seg, is_tunnelled);
+	tcprst_count(node, TCPRST_STRAYS_OBSERVED);
+	return is_tunnelled ? NF_DROP : NF_ACCEPT;
+}
+
 unsigned int tcprst_divert(struct tcprst_node *node, struct sk_buff *skb,
 			   const struct tcprst_segment *seg, unsigned int way)
 {
@@ -56,6 +71,8 @@ unsigned int tcprst_divert(struct tcprst_node *node, struct sk_buff *skb,
 		return tcprst_deliver(node, TCPRST_DELIVERED_TRANSLATED);
 	if (tcprst_is_tunnelled(node, skb) && tcprst_tunnel_offered(skb))
 		return tcprst_drop(node, TCPRST_DROPPED_OFFERED);
+	if (flags & TCPRST_F_OBSERVE)
+		return observe(node, reader, seg, tcprst_is_tunnelled(node, skb));
 	if (seg->is_error || seg->fragment)
 		tcprst_count(node, seg->is_error ? TCPRST_STRAY_ERRORS : TCPRST_STRAY_FRAGMENTS);
 	if (!reader && flags & TCPRST_F_HOLD)

@@ -211,6 +211,23 @@ enum tcprst_answer tcprst_judge(struct tcprst_node *node, const struct tcprst_qu
 	return fit ? TCPRST_FITS_NO_SOCKET : TCPRST_FITS_NOTHING;
 }
 
+void tcprst_locate(struct tcprst_node *node, struct tcprst_question *question)
+{
+	struct sock *sk;
+
+	local_bh_disable();
+	rcu_read_lock();
+	sk = find_connection(node, &question->flow, NULL);
+	if (sk && sk_fullsock(sk)) {
+		question->ack = htonl(READ_ONCE(tcp_sk(sk)->snd_una));
+		question->flags = TCPHDR_ACK;
+	}
+	if (sk)
+		sock_gen_put(sk);
+	rcu_read_unlock();
+	local_bh_enable();
+}
+
 static void note_close(struct tcprst_node *node, const struct sock *sk, int old)
 {
 	const struct tcp_sock *tp = tcp_sk(sk);

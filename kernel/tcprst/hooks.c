@@ -66,6 +66,8 @@ static unsigned int decide(struct tcprst_node *node, struct sk_buff *skb,
 		return NF_ACCEPT;
 	if (tcprst_nat_applies(skb))
 		return tcprst_deliver(node, TCPRST_DELIVERED_TRANSLATED);
+	if (fit && tcprst_observes(node))
+		return NF_ACCEPT;
 	if (fit == TCPRST_STRAGGLER)
 		return tcprst_drop(node, TCPRST_DROPPED_STRAGGLER);
 	if (fit == TCPRST_EARLY)
@@ -174,7 +176,7 @@ static unsigned int before_output(void *priv, struct sk_buff *skb,
 		return NF_ACCEPT;
 	if (!(seg.flags & TCPHDR_RST))
 		return seg.flags & TCPHDR_ACK ? tcprst_home(node, skb, &seg) : NF_ACCEPT;
-	if (tcprst_closed_needs_no_reset(node, &seg))
+	if (!tcprst_observes(node) && tcprst_closed_needs_no_reset(node, &seg))
 		return tcprst_drop(node, TCPRST_DROPPED_NEEDLESS_RESET);
 	tcprst_cookie_mend_reset(skb, &seg);
 	return NF_ACCEPT;

@@ -40,7 +40,7 @@ static void clamp_mss(struct tcprst_node *node, struct sk_buff *skb, struct tcph
 	const struct tcprst_config *config = &tcprst_cluster(node)->config;
 	u16 most = family == 4 ? config->mss_ipv4 : config->mss_ipv6;
 
-	if (!mss || ntohs(*mss) <= most)
+	if (!mss || ntohs(*mss) <= most || tcprst_observes(node))
 		return;
 	inet_proto_csum_replace2(&th->check, skb, *mss, htons(most), false);
 	*mss = htons(most);
@@ -155,6 +155,8 @@ unsigned int tcprst_home(struct tcprst_node *node, struct sk_buff *skb,
 		WRITE_ONCE(node->has_met_relay, true);
 		return tcprst_deliver(node, TCPRST_UNHOMED_TRANSLATED);
 	}
+	if (tcprst_observes(node))
+		return NF_ACCEPT;
 	if (sk && sk_fullsock(sk) && sk_is_tcp(sk))
 		fast_open = rcu_dereference(tcp_sk(sk)->fastopen_rsk);
 	if (sk && !fast_open && sk->sk_state != TCP_NEW_SYN_RECV)

@@ -186,6 +186,25 @@ void tcprst_queue_stray(struct tcprst_node *node, struct tcprst_reader *reader,
 	}
 }
 
+void tcprst_queue_observed(struct tcprst_reader *reader, const struct tcprst_segment *seg,
+			   bool was_dropped)
+{
+	const struct tcprst_record header = { .type = TCPRST_RECORD_OBSERVED };
+	const struct tcprst_question question = {
+		.flow = seg->flow,
+		.seq = htonl(seg->seq),
+		.ack = htonl(seg->ack),
+		.flags = seg->flags,
+		.was_dropped = was_dropped,
+	};
+	struct item *item = create_item(&header, sizeof(question));
+
+	if (item) {
+		memcpy(item->record.data, &question, sizeof(question));
+		push(reader, item);
+	}
+}
+
 /* With no reader it is not missed: the next one starts from the table. */
 void tcprst_queue_event(struct tcprst_node *node, enum tcprst_record_type type,
 			const struct tcprst_flow *flow)

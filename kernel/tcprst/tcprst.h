@@ -21,7 +21,7 @@
 #define TCPRST_MAX_WINDOW	65535	/* unscaled, as in a SYN-ACK */
 #define TCPRST_KEY_OFFERED	1	/* the lowest bit of a GRE key */
 #define TCPRST_ALL_FLAGS	(TCPRST_F_HOLD | TCPRST_F_NFQUEUE | TCPRST_F_NO_HOMING | \
-				 TCPRST_F_JUDGE_LATE)
+				 TCPRST_F_JUDGE_LATE | TCPRST_F_OBSERVE)
 
 /* Where a packet goes is a peer's slot, or one of these. */
 #define TCPRST_WAY_LOCAL	TCPRST_MAX_SLOTS
@@ -159,6 +159,11 @@ static inline bool tcprst_judges_late(const struct tcprst_node *node)
 	return READ_ONCE(node->has_met_relay) || READ_ONCE(node->flags) & TCPRST_F_JUDGE_LATE;
 }
 
+static inline bool tcprst_observes(const struct tcprst_node *node)
+{
+	return READ_ONCE(node->flags) & TCPRST_F_OBSERVE;
+}
+
 static inline bool tcprst_has_ports(const struct tcprst_segment *seg)
 {
 	return seg->protocol == IPPROTO_TCP || seg->is_error;
@@ -243,6 +248,7 @@ bool tcprst_has_listener(struct tcprst_node *node, const struct tcprst_flow *flo
 enum tcprst_fit tcprst_fit(struct tcprst_node *node, const struct tcprst_segment *seg,
 			   struct sk_buff *skb);
 enum tcprst_answer tcprst_judge(struct tcprst_node *node, const struct tcprst_question *question);
+void tcprst_locate(struct tcprst_node *node, struct tcprst_question *question);
 void tcprst_on_socket_state(void *unused, const struct sock *sk, const int old, const int new);
 
 /* fragments.c */
@@ -304,6 +310,8 @@ ssize_t tcprst_reader_read(struct tcprst_reader *reader, char __user *to, size_t
 __poll_t tcprst_reader_poll(struct tcprst_reader *reader, struct file *file, poll_table *table);
 void tcprst_queue_stray(struct tcprst_node *node, struct tcprst_reader *reader,
 			struct sk_buff *skb, const struct tcprst_segment *seg, unsigned int way);
+void tcprst_queue_observed(struct tcprst_reader *reader, const struct tcprst_segment *seg,
+			   bool was_dropped);
 void tcprst_queue_event(struct tcprst_node *node, enum tcprst_record_type type,
 			const struct tcprst_flow *flow);
 

@@ -63,6 +63,8 @@ struct tcprst_peer {
 #define TCPRST_F_NO_HOMING	(1U << 2)
 /* Segments are judged after the host's input rules and IPVS, not before. */
 #define TCPRST_F_JUDGE_LATE	(1U << 3)
+/* No client's packet is changed or diverted. The reader only hears of the strays. */
+#define TCPRST_F_OBSERVE	(1U << 4)
 
 /* The marks of strays in NFQUEUE. */
 #define TCPRST_MARK_ASK		0xac7c0000
@@ -148,6 +150,7 @@ enum tcprst_counter {
 	TCPRST_STRAY_ERRORS,
 	TCPRST_STRAY_FRAGMENTS,
 	TCPRST_JUDGED_LATE,
+	TCPRST_STRAYS_OBSERVED,
 	__TCPRST_COUNTERS
 };
 
@@ -176,7 +179,8 @@ struct tcprst_question {
 	__be32 tsecr;
 	__u8 flags;		/* TCP's; without ACK, any socket on the ports fits */
 	__u8 has_timestamp;
-	__u8 unused[2];
+	__u8 was_dropped;	/* only in a TCPRST_RECORD_OBSERVED */
+	__u8 unused;
 };
 
 enum tcprst_answer {
@@ -200,16 +204,20 @@ enum tcprst_table_id {
 /*
  *                  items             bytes, one for each item
  *   TCPRST_JUDGE   questions, in     an enum tcprst_answer, out
+ *   TCPRST_LOCATE  questions, both   unused
  *   TCPRST_PUT     flows, in         in: the value; out: 1 if there was room for it, else 0
  *   TCPRST_DELETE  flows, in         unused
  *   TCPRST_LIST    flows, out        the value, out
+ *
+ * TCPRST_LOCATE gives each question whose connection is here the ACK flag, and the number that the
+ * connection waits for.
  *
  * TCPRST_LIST starts at cursor 0, sets `count` and `cursor`, and has ended when that is 0 again. It
  * lists once each entry that is there throughout. It fails with EMSGSIZE if `count` is too small for
  * it to get on.
  */
 struct tcprst_batch {
-	__u32 table;		/* 0 for TCPRST_JUDGE */
+	__u32 table;		/* 0 for questions */
 	__u32 count;
 	__u32 cursor;
 	__u32 zero;
@@ -221,6 +229,7 @@ enum tcprst_record_type {
 	TCPRST_RECORD_STRAY,		/* the data is a packet, segmented and checksummed */
 	TCPRST_RECORD_HIGH_WATER,	/* the data is a struct tcprst_flow */
 	TCPRST_RECORD_CLOSE,		/* likewise */
+	TCPRST_RECORD_OBSERVED,		/* the data is a struct tcprst_question */
 };
 
 #define TCPRST_R_FORWARD	(1U << 0)	/* to `slot`; without this flag, ask */
@@ -260,5 +269,6 @@ struct tcprst_record {
 #define TCPRST_PUT		_IOW(TCPRST_IOC_MAGIC, 0x78, struct tcprst_batch)
 #define TCPRST_DELETE		_IOW(TCPRST_IOC_MAGIC, 0x79, struct tcprst_batch)
 #define TCPRST_LIST		_IOWR(TCPRST_IOC_MAGIC, 0x7a, struct tcprst_batch)
+#define TCPRST_LOCATE		_IOW(TCPRST_IOC_MAGIC, 0x7b, struct tcprst_batch)
 
 #endif

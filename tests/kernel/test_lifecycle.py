@@ -22,6 +22,7 @@ from netns_lab import links, servers, traffic
 from netns_lab.host import tool, wait_until
 from netns_lab.launcher import ANYCASTD
 from netns_lab.product import run_dir
+from netns_lab.topology import VIP
 
 
 def snapshot(node):
@@ -71,6 +72,14 @@ def test_status(lab, paris, cluster):
         "node": "paris",
         "slot": 0,
         "ready": True,
+        "observing": False,
+        "drain": None,
+        "reload_error": None,
+        "routes": [],
+        "services": [
+            {"name": f"{address} port 80, 25", "checked": False, "healthy": None, "problem": None}
+            for address in VIP.values()
+        ],
         "synced": True,
         "datapath": "bpf",
         "interfaces": ["eth0"],
@@ -92,12 +101,6 @@ def test_status(lab, paris, cluster):
     assert_one_sentence(anycastd(paris, "status", "--run-dir", run_dir(paris)), "left its hooks on")
     cluster.teardown(paris)
     assert_one_sentence(anycastd(paris, "status", "--run-dir", run_dir(paris)), "start one")
-
-
-def test_sighup_does_not_stop_the_daemon(paris, running):
-    os.kill(rundir.holder(run_dir(paris)), signal.SIGHUP)
-    wait_until(lambda: "SIGHUP is ignored" in running.log(paris), "the warning")
-    assert running.status(paris)["ready"]
 
 
 def test_a_daemon_is_found_even_if_its_directory_is_deleted(paris, cluster, datapath):

@@ -90,3 +90,28 @@ if HAS_EBPF:
                 cluster.start("auto", [paris])
                 assert cluster.status(paris)["datapath"] == "module"
             cluster.teardown(paris)
+
+
+def test_observing_reloading_and_explaining(lab, paris, tokyo, cluster):
+    cluster.start("module", lab.nodes, "--observe")
+    cluster.await_sync()
+    with listen(paris, 4) as listener:
+        pairs = [(connect(lab, 4), accept(listener)) for _ in range(2)]
+        assert not cluster.counters(paris)["homed"] + cluster.counters(paris)["mss_clamped"]
+    lab.pin(tokyo)
+    pairs[0][0].send(b"x")
+    with pytest.raises(ConnectionResetError):
+        pairs[0][0].recv(1)
+    wait_until(lambda: cluster.counters(tokyo)["resets_preventable"], "the count")
+
+    cluster.stop(tokyo)
+    cluster.start("module-queue", [tokyo])
+    cluster.ports = [80, 81]
+    cluster.write_file()
+    for node in lab.nodes:
+        assert "added service" in cluster.call(node, "reload")
+    cluster.await_sync()
+    client, server = pairs[1]
+    [found] = cluster.ask(tokyo, "explain", "{}:{}".format(*client.getsockname()))["connections"]
+    assert (found["owner"], found["ack"]) == ("paris", sockets.next_seq(server))
+    assert_works(client, server)

@@ -247,3 +247,57 @@ def test_the_table_of_entropy_in_the_docs_is_right():
     for plan in map(RangePlan, SLOT_COUNTS):
         bits = plan.entropy_bits
         assert f"| {plan.slots} | {bits} | {1 << bits:,} | {plan.guesses_for_a_cookie:,} |" in page
+
+
+OPERATED = SOUND.replace(
+    "[[service]]",
+    """[routing]
+method = "bird"
+drain = "prepend"
+
+[[service]]
+address = "2001:db8:f::80"
+ports = [8443, 443]
+announce = "2001:db8:f::/48"
+check = { type = "https", path = "/is it up", host = "example.com", fall = 2, interval = 0.25 }
+
+[[service]]""",
+    1,
+).replace("slots =", 'metrics = "[::1]:9000"\nslots =')
+
+
+def test_a_file_as_people_save_it_gives_the_same(save):
+    messy = OPERATED.replace("2001:db8:f", "2001:DB8:F").replace("8443, 443", '"8443", " 443"')
+    messy = messy.replace('"https"', '"HTTPS"').replace("fall = 2", 'fall = "2"')
+    path, clean = save(OPERATED), config.load(save(OPERATED))
+    path.write_bytes(b"\xef\xbb\xbf" + messy.replace("\n", " \r\n").encode())
+    assert config.load(path) == clean
+    check = clean.services[0].check
+    assert (str(check.address), check.port, check.path) == ("2001:db8:f::80", 443, "/is%20it%20up")
+    assert clean.routing_of(clean.nodes[0]).drain == "prepend"
+
+
+def test_every_mistake_in_routing_and_checks_is_named_in_one_run(save):
+    text = OPERATED
+    for right, wrong in [
+        ('"bird"', '"command"'),
+        ('"prepend"', '"later"'),
+        ("f::/48", "e::/48"),
+        ('"/is it up"', '"up"'),
+        ("fall =", 'command = "a | b", fal ='),
+        ("0.25", "0"),
+        ("[::1]:9000", "localhost:9000"),
+    ]:
+        text = text.replace(right, wrong, 1)
+    found = mistakes(save(text))
+    places = [
+        "[cluster], metrics: ",
+        "[[service]] 1, announce: ",
+        "[routing], drain: ",
+        "[routing]: the key 'command' is missing",
+        "[[service]] 1, check, path: ",
+        "[[service]] 1, check, command: no shell runs it",
+        "[[service]] 1, check: unknown key 'fal'; did you mean 'fall'?",
+        "[[service]] 1, check, interval: ",
+    ]
+    assert [each[: len(place)] for each, place in zip(found, places, strict=True)] == places

@@ -9,7 +9,12 @@ from anycastd.cli import main
 from anycastd.errors import Refusal
 from anycastd.ops import control, control_server
 
-COMMANDS = {"status": lambda: {"ready": True}}
+
+async def status(_):
+    return {"ready": True}
+
+
+COMMANDS = {"status": status}
 
 
 async def test_a_question_and_its_answer_in_a_directory_with_a_long_path(tmp_path, nursery):

@@ -31,7 +31,10 @@ def test_the_reset_of_rfc_9293(family, seq, ack, flags, data):
     back = {"src": network.dst, "dst": network.src} | (
         {"id": 0, "flags": "DF"} if family == 4 else {}
     )
-    assert reset == bytes(type(network)(**back) / TCP(sport=80, dport=1234, window=0, **fields))
+    signature = {"id" if family == 4 else "fl": 0xAC00}
+    assert reset == bytes(
+        type(network)(**back | signature) / TCP(sport=80, dport=1234, window=0, **fields)
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import trio.testing
 
 from peer_sync import frames, transport
 from peer_sync.events import Answered, CaughtUp, Connected, Disconnected, Learned, Left
-from peer_sync.streams import Member
+from peer_sync.streams import MAX_OPEN_QUERIES, Member
 from peer_sync.tls import make_contexts
 from peer_sync.transport import MAX_BACKOFF, PATIENCE, Mesh
 
@@ -22,8 +22,14 @@ class Node:
         self.member = Member(name, slots, ROSTER, incarnation=id(self))
         self.events = []
         contexts = make_contexts(secrets[0], secrets[1:])
-        self.mesh = Mesh(self.member, contexts, network.connect, self.events.append, self.judge)
+        self.mesh = Mesh(
+            self.member, contexts, network.connect, self.events.append, self.judge, self.respond
+        )
         self.nursery = None
+
+    async def respond(self, payload):
+        await trio.sleep(int(payload))
+        return bytes(frames.MAX_PAYLOAD)
 
     def judge(self, questions):
         return [each == b"a" for each in questions]
@@ -224,3 +230,22 @@ async def test_a_peer_that_never_reads_is_dropped(autojump_clock, network):
     assert a.reasons("b") == []
     await trio.sleep(1.1)
     assert a.reasons("b")[0] == "no progress for 5 s"
+
+
+async def test_queries_are_answered_beside_all_else_and_bounded(autojump_clock, pair):
+    (a, b), replies = pair, []
+
+    async def query(seconds):
+        replies.append(await a.mesh.query("b", b"%d" % seconds))
+
+    assert await a.mesh.query("c", b"0") is None
+    await query(PATIENCE + 1)
+    await trio.sleep(2)
+    assert replies.pop() is None
+    async with trio.open_nursery() as nursery:
+        for _ in range(MAX_OPEN_QUERIES + 1):
+            nursery.start_soon(query, 2)
+        await trio.sleep(1)
+        await assert_undisturbed(a, b)
+    assert replies == [None, *[bytes(frames.MAX_PAYLOAD)] * MAX_OPEN_QUERIES]
+    assert a.reasons("b") == []

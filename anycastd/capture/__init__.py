@@ -1,0 +1,1 @@
+"""`anycastd explain --pcap`: what a capture file shows of the services' connections."""

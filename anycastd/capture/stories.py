@@ -1,0 +1,139 @@
+"""From the segments of a capture to each connection's home, and to who reset it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from ipaddress import ip_address
+from typing import Any
+
+from anycastd.capture.files import Sighting
+from anycastd.config import Config
+from anycastd.core.flows import Ends
+from anycastd.core.reset import signer_of
+from anycastd.core.segment import ACK, FIN, RST, SYN, Segment
+from anycastd.core.services import Address, ServiceTable
+from anycastd.errors import Refusal
+
+MAX_CONNECTIONS = 1_000_000
+
+_MOST_LOOKS = 8
+
+
+@dataclass(slots=True)
+class _Story:
+    ends: Ends
+    began: float
+    client_isn: int | None = None
+    isn: int | None = None
+    first_number: int | None = None  # of the server's, as either end has shown it
+    packets: int = 0
+    # How its first packets look, by link address and hop limit, at each place of the capture.
+    server: set[tuple[bytes, int]] = field(default_factory=set)
+    fins: set[bool] = field(default_factory=set)
+    through: set[bytes] = field(default_factory=set)
+    reset: dict[str, Any] | None = None
+
+
+def tell(
+    sightings: Iterable[Sighting],
+    config: Config,
+    client: Address | None = None,
+    port: int | None = None,
+) -> Iterator[dict[str, Any]]:
+    """In the order in which they begin. Ports that are used again make a new one."""
+    services = ServiceTable(config.services)
+    stories: list[_Story] = []
+    latest: dict[Ends, _Story] = {}
+    for sighting in sightings:
+        segment = sighting.segment
+        is_clients = services.covers(segment.destination, segment.destination_port)
+        if not is_clients and not services.covers(segment.source, segment.source_port):
+            continue
+        ends = _ends(segment, is_clients)
+        if client not in (None, ends.client) or port not in (None, ends.client_port):
+            continue
+        story, opens = latest.get(ends), is_clients and segment.flags & (SYN | ACK) == SYN
+        if story is None or (opens and story.client_isn != segment.seq):
+            if len(stories) == MAX_CONNECTIONS:
+                raise Refusal(f"It has over {MAX_CONNECTIONS:,} connections: name a client.")
+            story = latest[ends] = _Story(ends, sighting.time, segment.seq if opens else None)
+            stories.append(story)
+        _add(story, sighting, is_clients, config)
+    return (_report(story, config) for story in stories)
+
+
+def _ends(segment: Segment, is_clients: bool) -> Ends:
+    source = ip_address(segment.source), segment.source_port
+    destination = ip_address(segment.destination), segment.destination_port
+    return Ends(*source, *destination) if is_clients else Ends(*destination, *source)
+
+
+def _add(story: _Story, sighting: Sighting, is_clients: bool, config: Config) -> None:
+    segment, packet = sighting.segment, sighting.packet
+    story.packets += 1
+    if sighting.tunnel:
+        story.through.add(sighting.tunnel[0])
+    looks = sighting.sender, packet[8 if packet[0] >> 4 == 4 else 7]
+    if segment.flags & RST:
+        story.reset = story.reset or {
+            "time": sighting.time,
+            "after_close": len(story.fins) == 2,
+            **_who_reset(story, sighting, looks if not is_clients else None, config),
+        }
+        return
+    if segment.flags & FIN:
+        story.fins.add(is_clients)
+    if is_clients and story.first_number is None:
+        story.first_number = segment.ack
+    if is_clients:
+        return
+    if len(story.server) < _MOST_LOOKS:
+        story.server.add(looks)
+    if not segment.flags & SYN:
+        story.first_number = segment.seq if story.first_number is None else story.first_number
+    # Two nodes may answer one SYN. The client goes on with the one that it hears.
+    elif story.first_number is None or story.isn is None:
+        story.isn = segment.seq
+
+
+def _who_reset(
+    story: _Story, sighting: Sighting, looks: tuple[bytes, int] | None, config: Config
+) -> dict[str, Any]:
+    segment, node = sighting.segment, None
+    if looks is None:
+        by, words = "client", "the client"
+    elif (slot := signer_of(sighting.packet)) is not None:
+        node = _name(config, slot) or f"slot {slot}"
+        by, words = "anycastd", f"anycastd on {node}, after asking its peers; its log says why"
+    elif segment.ack is not None and not story.server and story.first_number is None:
+        by, words = "closed_port", "a node on which nothing listens"
+    elif story.server and looks not in story.server:
+        by, words = "other_node", "the kernel of another machine than the one that had it"
+    elif segment.ack is not None:
+        by, words = "server", "the server, which aborted it"
+    else:
+        by, words = (
+            "kernel",
+            "a kernel that did not have it: the owner's if it had closed, or another node's",
+        )
+    return {"by": by, "node": node, "explanation": words}
+
+
+def _name(config: Config, slot: int) -> str | None:
+    return next((node.name for node in config.nodes if node.slot == slot), None)
+
+
+def _report(story: _Story, config: Config) -> dict[str, Any]:
+    plan, number = config.plan, story.first_number if story.isn is None else story.isn
+    slot = None if number is None else plan.slot_of(number)
+    if story.isn is not None and slot is not None and story.isn not in plan.start_window(slot):
+        slot = None
+    by_address = {a.packed: n.name for n in config.nodes for a in (n.address, n.local_address)}
+    return story.ends.names | {
+        "began": story.began,
+        "packets": story.packets,
+        "isn": story.isn,
+        "home": None if slot is None else _name(config, slot),
+        "forwarded_by": sorted(by_address.get(a, str(ip_address(a))) for a in story.through),
+        "closed": len(story.fins) == 2,
+        "reset": story.reset,
+    }

@@ -1,0 +1,185 @@
+"""The tables and keys of a cluster file, and reading each by itself."""
+
+import codecs
+import difflib
+import re
+import tomllib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from anycastd.config import values
+from anycastd.errors import Refusal
+
+MAX_FILE_LENGTH = 1 << 20
+
+_KEYS: Mapping[str, Mapping[str, Callable[[object], object]]] = {
+    "cluster": {
+        "key_file": values.text,
+        "second_key_file": values.text,
+        "slots": values.slots,
+        "reset_hold": values.seconds,
+        "tunnel_mtu": values.mtu,
+        "encapsulation": values.encapsulation,
+        "second_encapsulation": values.encapsulation,
+        "geneve_port": values.port,
+        "sync_port": values.port,
+        "metrics": values.listener,
+    },
+    "routing": {
+        "method": values.method,
+        "bird_socket": values.text,
+        "command": values.command,
+        "drain": values.drain,
+    },
+    "service": {
+        "address": values.prefix,
+        "ports": values.ports,
+        "name": values.name,
+        "strategy": values.strategy,
+        "announce": values.announcement,
+        "check": lambda written: written,
+    },
+    "service.check": {
+        "type": values.check_type,
+        "address": values.check_address,
+        "port": values.port,
+        "path": values.url_path,
+        "host": values.host_name,
+        "command": values.command,
+        "interval": values.check_seconds,
+        "timeout": values.check_seconds,
+        "rise": values.times,
+        "fall": values.times,
+    },
+    "node": {
+        "name": values.name,
+        "slot": values.slot,
+        "address": values.address,
+        "bind": values.address,
+        "metrics": values.listener,
+        "drain": values.drain,
+        "bird_socket": values.text,
+    },
+}
+_REQUIRED = {
+    "cluster": ("key_file",),
+    "routing": ("method",),
+    "service.check": ("type",),
+    "service": ("address", "ports"),
+    "node": ("name", "slot", "address"),
+}
+
+
+class ConfigError(Refusal):
+    def __init__(self, path: Path, mistakes: list[str]) -> None:
+        self.mistakes = mistakes
+        count = "1 mistake" if len(mistakes) == 1 else f"{len(mistakes)} mistakes"
+        super().__init__("\n  ".join([f"{path} has {count}:", *mistakes]))
+
+
+@dataclass
+class Table:
+    """The values of one table that could be read, and those that could not."""
+
+    place: str
+    good: dict[str, Any] = field(default_factory=dict)
+    bad: set[str] = field(default_factory=set)
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_LENGTH + 1)
+    except OSError as error:
+        raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_FILE_LENGTH:
+        raise ConfigError(path, ["it is larger than 1 MiB, so it cannot be a cluster file"])
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(path, [f"line {line} is not UTF-8: save the file as UTF-8"]) from None
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        mistake = f"it is not valid TOML: {error}"
+        if place := re.search(r"at line (\d+)", mistake):
+            # In ASCII, to show up what only looks like a space or a quote.
+            mistake += ": " + ascii(text.split("\n")[int(place[1]) - 1][:80])
+        raise ConfigError(path, [mistake]) from None
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.mistakes: list[str] = []
+        self.warnings: list[str] = []
+
+    def wrong(self, table: Table, key: str, problem: str) -> None:
+        self.mistakes.append(f"{table.place}, {key}: {problem}")
+
+    def unknown(self, place: str, key: str, known: Collection[str]) -> str | None:
+        """Returns the key that was probably meant."""
+        nearest = next(iter(difflib.get_close_matches(key.lower(), known, n=1)), None)
+        homes = [_heading(kind) for kind, keys in _KEYS.items() if key in keys]
+        if homes and nearest not in (f"{key}s", key.rstrip("s")):
+            nearest, remedy = None, f"it belongs under {' or '.join(homes)}"
+        elif nearest:
+            remedy = f"did you mean {nearest!r}?"
+        else:
+            remedy = f"the known ones are {', '.join(known)}"
+        self.mistakes.append(f"{place}: unknown key {key!r}; {remedy}")
+        return nearest
+
+    def table(self, kind: str, place: str, written: dict[str, object]) -> Table:
+        table = Table(place)
+        meant = set()
+        for key, value in written.items():
+            if key not in _KEYS[kind]:
+                meant.add(self.unknown(place, key, _KEYS[kind]))
+                continue
+            try:
+                table.good[key] = _KEYS[kind][key](value)
+            except ValueError as error:
+                table.bad.add(key)
+                self.wrong(table, key, str(error))
+        for key in _REQUIRED[kind]:
+            if key not in written and key not in meant:
+                self.mistakes.append(f"{place}: the key {key!r} is missing; add it")
+        return table
+
+    def single(self, kind: str, written: object, place: str | None = None) -> Table:
+        place = place or _heading(kind)
+        if isinstance(written, dict):
+            return self.table(kind, place, written)
+        self.mistakes.append(f"{place}: write it once, as {_heading(kind)} with single brackets")
+        return Table(place, bad=set(_KEYS[kind]))
+
+    def tables(self, kind: str, written: object) -> list[Table]:
+        heading = _heading(kind)
+        if not written:
+            self.mistakes.append(f"there is no {heading}: add at least one")
+            return []
+        if not isinstance(written, list) or not all(isinstance(item, dict) for item in written):
+            self.mistakes.append(f"{kind}: write each as {heading}, with double brackets")
+            return []
+        result = []
+        for number, item in enumerate(written, 1):
+            name = item.get("name")
+            label = f" ({name})" if name and isinstance(name, str) and name.isprintable() else ""
+            result.append(self.table(kind, f"{heading} {number}{label}", item))
+        return result
+
+    def require_unique(self, tables: list[Table], key: str) -> None:
+        holders: dict[object, Table] = {}
+        for table in tables:
+            if key in table.good:
+                first = holders.setdefault(table.good[key], table)
+                if first is not table:
+                    self.wrong(table, key, f"{first.place} has the same; each needs its own")
+
+
+def _heading(kind: str) -> str:
+    return f"[[{kind}]]" if kind in ("service", "node") else f"[{kind}]"

@@ -1,0 +1,61 @@
+"""`anycastd doctor`: looks at a host, before or after `run`, and changes nothing."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from anycastd import config
+from anycastd.datapath import requirements
+from anycastd.datapath.interface import Role
+from anycastd.doctor import cluster, firewall, host
+from anycastd.doctor.findings import Finding, Patient, failed, ok, warning
+from anycastd.errors import Refusal
+from anycastd.ops import control
+
+
+def examine(
+    config_file: Path, name: str | None, run_dir: Path
+) -> tuple[list[Finding], dict[str, list[str]]]:
+    """Returns the findings, and by tool the firewall rules that this node needs."""
+    status = None
+    with contextlib.suppress(Refusal):
+        status = control.ask(run_dir, "status")
+    findings = [_privileges()]
+    try:
+        loaded = config.load(config_file)
+        node = loaded.node(name or (status["node"] if status else config.own_name(loaded)))
+    except Refusal as refusal:
+        return [*findings, failed("cluster file", str(refusal), "Mend that first.")], {}
+    patient = Patient(Role(loaded, node, run_dir), status)
+    findings += [warning("cluster file", each, "") for each in loaded.warnings] or [
+        ok("cluster file", f"It is sound, and this is {node.name}.")
+    ]
+    if findings[0].verdict == "ok":
+        findings += _all_of(patient)
+    return findings, firewall.rules(patient.role)
+
+
+def _privileges() -> Finding:
+    try:
+        requirements.require_privileges()
+    except Refusal as refusal:
+        return Finding.of("privileges", refusal)
+    return ok("privileges", "This user has all that `run` needs.")
+
+
+def _all_of(patient: Patient) -> Iterator[Finding]:
+    for look in (
+        host.kernel,
+        host.sysctls,
+        host.addresses,
+        host.listeners,
+        host.handshakes,
+        firewall.look,
+        cluster.daemon,
+        cluster.peers,
+        cluster.routes,
+    ):
+        try:
+            yield from look(patient)
+        except (OSError, Refusal) as error:
+            yield Finding(look.__name__, "unknown", f"It could not be checked: {error}")

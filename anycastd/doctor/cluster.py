@@ -1,0 +1,148 @@
+"""The daemon, its peers, and the routes."""
+
+import contextlib
+import select
+import socket
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import trio
+
+from anycastd.config import Node
+from anycastd.core.segment import BadPacket, parse_datagram
+from anycastd.core.tunnel import read_probe_answer
+from anycastd.datapath.interface import Role
+from anycastd.datapath.sender import Sender
+from anycastd.doctor.findings import Finding, Patient, failed, ok, warning
+from anycastd.follower import survey
+from anycastd.ops import checks, control
+from anycastd.routing.bird import Bird
+
+_ROUNDS, _ROUND = 3, 0.4  # of probes, and the seconds for each
+_ALL_PROTOCOLS = 3
+
+
+def daemon(patient: Patient) -> Iterator[Finding]:
+    if status := patient.status:
+        yield ok(
+            "daemon",
+            f"It {'observes' if status['observing'] else 'runs'}, on {status['datapath']}.",
+        )
+        if status["reload_error"]:
+            detail = "It has refused the last reload, and runs an older file."
+            yield warning("daemon", detail, "Run `anycastd reload`, which says why.")
+    elif patient.has_hooks:
+        detail = "Its hooks are on, but it does not answer, so no node resets a dead connection."
+        yield failed("daemon", detail, "Start it, name its --run-dir, or run `anycastd teardown`.")
+    else:
+        yield ok("daemon", "None runs, and no hooks are on.")
+
+
+def peers(patient: Patient) -> Iterator[Finding]:
+    role = patient.role
+    if patient.status:
+        nodes = control.ask(role.run_dir, "survey")["nodes"]
+        for peer in patient.status["peers"]:
+            yield _as_the_daemon_sees(peer, nodes[peer["name"]], nodes[patient.status["node"]])
+    elif role.peers and role.config.secrets:
+        with ThreadPoolExecutor(32) as pool:
+            calls = list(pool.map(lambda peer: _call(role, peer), role.peers.values()))
+        answers = _probe(role)
+        for peer, call in zip(role.peers.values(), calls, strict=True):
+            yield _from_outside(role, peer, call, answers.get(peer.address.packed, set()))
+
+
+def routes(patient: Patient) -> Iterator[Finding]:
+    config = patient.role.config
+    for service in config.services:
+        if service.check:
+            subject, problem = f"check of {service.label}", trio.run(checks.try_once, service.check)
+            remedy = "Mend the server or the check: its route is withdrawn meanwhile."
+            yield failed(subject, f"{problem}.", remedy) if problem else ok(subject, "It passes.")
+    if patient.status:
+        for route in patient.status["routes"]:
+            subject = f"route {route['prefix']}"
+            if route["problem"]:
+                yield _split(subject, "failed", route["problem"], "Mend the command.")
+            else:
+                yield ok(
+                    subject, f"It is {route['state'] or 'left as it was, until its checks end'}."
+                )
+        if patient.status["drain"]:
+            yield warning("drain", "This node is drained.", "anycastd undrain")
+    elif (routing := config.routing_of(patient.role.node)) and routing.method == "bird":
+        problem = trio.run(Bird(routing.bird_socket).obstacle)
+        yield _split("BIRD", "failed", problem, "") if problem else ok("BIRD", "It is ready.")
+
+
+def _split(subject: str, verdict: str, problem: str, otherwise: str) -> Finding:
+    cause, colon, remedy = problem.rpartition(": ")
+    if not colon or not problem.startswith(("BIRD", "sync works")):
+        cause, remedy = problem, otherwise.rstrip(".")
+    return Finding(subject, verdict, *(f"{s[:1].upper()}{s[1:]}." for s in (cause, remedy)))
+
+
+def _as_the_daemon_sees(
+    peer: Mapping[str, Any], theirs: Mapping[str, Any], ours: Mapping[str, Any]
+) -> Finding:
+    subject = f"peer {peer['name']}"
+    if peer["state"] != "synced":
+        remedy = "Start its daemon, and let the tunnel and the sync port through at both ends"
+        return _split(subject, "failed", peer["problem"] or f"it is {peer['state']}", remedy)
+    if theirs and theirs["services"] != ours["services"]:
+        detail = "It has other services, so strays for some are reset."
+        return failed(subject, detail, "Give both the same file, and run `anycastd reload`.")
+    if peer["problem"]:
+        return _split(subject, "warning", peer["problem"], "Set tunnel_mtu to that")
+    return ok(subject, f"It is synced, and the tunnel carries {peer['path_mtu']} bytes.")
+
+
+def _from_outside(role: Role, peer: Node, call: OSError | None, answered: set[bool]) -> Finding:
+    subject, way = f"peer {peer.name}", role.config.encapsulation
+    if call and not isinstance(call, ConnectionRefusedError):
+        detail = f"Its sync port cannot be reached ({call.strerror or 'no answer'})."
+        return failed(subject, detail, f"Let TCP to port {role.config.sync_port} through.")
+    if True in answered:
+        return ok(subject, "It answers full-size probes through the tunnel.")
+    if answered:
+        return warning(subject, "It answers only small probes.", "Set a lower tunnel_mtu.")
+    if call:
+        detail = "It runs no daemon, so its tunnel cannot be tried."
+        return Finding(subject, "unknown", detail, "Start `anycastd run --observe` there.")
+    detail = f"Its daemon runs, but probes through the tunnel ({way}) get no answer."
+    return failed(subject, detail, "Let those through, or try Geneve; compare the files and keys.")
+
+
+def _call(role: Role, peer: Node) -> OSError | None:
+    source = (str(role.node.local_address), 0)
+    try:
+        socket.create_connection((str(peer.address), role.config.sync_port), 3, source).close()
+    except OSError as error:
+        return error
+    return None
+
+
+def _probe(role: Role) -> dict[bytes, set[bool]]:
+    """By address, whether each answer was padded. Like the hooks, we listen before the firewall."""
+    sender, answers = Sender(role, Counter()), defaultdict(set)
+    sender.follow(survey(role))
+    with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(_ALL_PROTOCOLS)) as tap:
+        for _ in range(_ROUNDS):
+            for slot in role.peers:
+                sender.probe(slot)
+                sender.probe(slot, sender.mtu)
+            ends = time.monotonic() + _ROUND
+            while (left := ends - time.monotonic()) > 0 and select.select([tap], [], [], left)[0]:
+                with contextlib.suppress(BadPacket):
+                    packet = tap.recv(1 << 16)
+                    is_padded = read_probe_answer(packet)
+                    datagram = parse_datagram(packet)
+                    if (
+                        is_padded is not None
+                        and datagram.destination == role.node.local_address.packed
+                    ):
+                        answers[datagram.source].add(is_padded)
+    return answers

@@ -1,0 +1,131 @@
+"""The datapath, the peers and the host's network: run together, and replaced on a reload."""
+
+import dataclasses
+import gc
+import logging
+import socket
+from collections import Counter
+from typing import Any
+
+import trio
+
+from anycastd import peering
+from anycastd.datapath import counters, network
+from anycastd.datapath.changes import Changes
+from anycastd.datapath.interface import Datapath, Role
+from anycastd.errors import Refusal
+from anycastd.follower import Follower, survey
+from peer_sync.transport import Responder
+
+log = logging.getLogger(__name__)
+
+
+def survey_own_host(role: Role) -> network.Network:
+    found = survey(role)
+    if not found.has_local_address:
+        raise Refusal(
+            f"{role.node.local_address}, the address of node {role.node.name}, is not on this "
+            "host: check --node, or behind NAT give the node a `bind` address."
+        )
+    return found
+
+
+def warn_of_gaps(role: Role, found: network.Network) -> None:
+    for warning in role.config.warnings:
+        log.warning("%s", warning)
+    for prefix in role.view.services.ports_by_prefix:
+        if prefix.num_addresses == 1 and not network.is_local(prefix.network_address):
+            log.warning("The service address %s is not on this host.", prefix.network_address)
+    for peer in role.peers.values():
+        if peer.address not in found.routes:
+            log.warning("There is no route to %s (%s).", peer.name, peer.address)
+    if role.tunnel_mtu(found) > found.mtu:
+        log.warning(
+            "tunnel_mtu is %d, but the way to the peers takes only %d bytes: set it lower.",
+            role.tunnel_mtu(found),
+            found.mtu,
+        )
+
+
+class Homing:
+    """Takes a datapath whose hooks are on."""
+
+    def __init__(
+        self,
+        role: Role,
+        datapath: Datapath,
+        found: network.Network,
+        sync: socket.socket,
+        respond: Responder,
+    ) -> None:
+        self._respond = respond
+        self._sync = sync
+        self._serving = trio.CancelScope()
+        self._turn = trio.Lock()
+        self._take(role, datapath, found, None)
+
+    async def serve(self, interfaces: Changes, routes: Changes) -> None:
+        while True:
+            async with self._turn, trio.open_nursery() as nursery:
+                self._serving = nursery.cancel_scope
+                nursery.start_soon(self.peering.serve, self._sync)
+                nursery.start_soon(self._follower.serve, interfaces, routes)
+
+    async def change_to(self, role: Role) -> None:
+        """Like a restart, but no stray is dropped meanwhile. If it raises, nothing has changed."""
+        datapath, found = await trio.to_thread.run_sync(self._prepare, role)
+        has_moved = peering.sync_end(role) != peering.sync_end(self.role)
+        sync = peering.listen(role) if has_moved else self._sync
+        self._serving.cancel()
+        async with self._turn:
+            try:
+                await trio.to_thread.run_sync(datapath.install, found)
+            except (Refusal, OSError):
+                if has_moved:
+                    sync.close()
+                self._take(self.role, self.datapath, self._follower.network, self.peering)
+                await trio.to_thread.run_sync(self.datapath.install, self._follower.network)
+                raise
+            if has_moved:
+                self._sync.close()
+            self._sync = sync
+            self._take(role, datapath, found, self.peering)
+        gc.collect()  # the old programs and maps go with their descriptors, which cycles hold
+
+    def counters(self) -> dict[str, int]:
+        total = Counter(self.datapath.counters()) + self.peering.counters()
+        return dict.fromkeys(counters.ALL, 0) | total
+
+    def report(self) -> dict[str, Any]:
+        role, interfaces = self.role, self.datapath.hooked_interfaces()
+        return {
+            "node": role.node.name,
+            "slot": role.node.slot,
+            "ready": bool(interfaces),
+            "observing": role.observes,
+            "datapath": self.datapath.name,
+            "interfaces": interfaces,
+            "encapsulation": role.config.encapsulation,
+            "tunnel_mtu": role.tunnel_mtu(self._follower.network),
+            **self.peering.report(),
+            "relayed": [
+                {"address": str(address), "port": port} for address, port in self.datapath.relayed()
+            ],
+            "counters": self.counters(),
+        }
+
+    @network.netlink_errors_as_os_errors()
+    def _prepare(self, role: Role) -> tuple[Datapath, network.Network]:
+        found = survey_own_host(role)
+        datapath = self.datapath.successor(role)
+        warn_of_gaps(role, found)
+        return datapath, dataclasses.replace(
+            found, narrow_paths=self._follower.network.narrow_paths
+        )
+
+    def _take(
+        self, role: Role, datapath: Datapath, found: network.Network, before: peering.Peering | None
+    ) -> None:
+        self.role, self.datapath = role, datapath
+        self.peering = peering.Peering(role, datapath, self._respond, before)
+        self._follower = Follower(role, datapath, found, self.peering.narrow_paths)

@@ -1,0 +1,247 @@
+"""What the daemon can tell an operator about connections, by itself and by querying its peers.
+
+docs/formats.md has the queries and their replies.
+"""
+
+import hashlib
+import itertools
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from ipaddress import ip_address
+from typing import Any
+
+import trio
+
+from anycastd.core.decision import Action, Line, decide
+from anycastd.core.flows import FLOW_LENGTH, Ends, Stray
+from anycastd.core.health import Stance
+from anycastd.core.kernel import BATCH
+from anycastd.core.peers import State
+from anycastd.core.ranges import Span
+from anycastd.core.segment import ACK, RST, Segment
+from anycastd.datapath import sockets
+from anycastd.errors import Refusal
+from anycastd.homing import Homing
+from anycastd.routing.keeper import Keeper
+from peer_sync.frames import MAX_PAYLOAD
+
+log = logging.getLogger(__name__)
+
+MAX_FLOWS = 50_000  # in one listing
+MAX_EXPLAINED = 32  # connections, and resets of each node
+
+_ANY_STATE = sockets.OPEN | {sockets.State.TIME_WAIT}
+
+Fields = Mapping[str, Any]
+
+
+class _Filter:
+    """For a client's address, and perhaps its port."""
+
+    def __init__(self, fields: Fields) -> None:
+        self._client = ip_address(fields["client"]) if fields.get("client") else None
+        self._port = fields.get("port")
+
+    def __contains__(self, ends: Ends) -> bool:
+        return self._client in (None, ends.client) and self._port in (None, ends.client_port)
+
+
+class Inspector:
+    def __init__(self, homing: Homing, keeper: Keeper) -> None:
+        self._homing = homing
+        self._keeper = keeper
+        self._listing = trio.CapacityLimiter(1)  # threads that walk the kernel's tables
+
+    async def census(self, _: Fields) -> Fields:
+        services = self._homing.role.view.services
+        count = await trio.to_thread.run_sync(
+            lambda: len({each.ends for each in sockets.connections(services)}),
+            limiter=self._listing,
+        )
+        return {
+            "connections": count,
+            "syns": self._homing.counters()["delivered_syn"],
+            "drain": self._keeper.drain,
+            "has_routing": bool(self._keeper.routing),
+        }
+
+    async def flows(self, fields: Fields) -> Fields:
+        wanted, limit = _Filter(fields), min(int(fields["limit"]), MAX_FLOWS)
+        flows = await self._own(wanted, limit + 1, sockets.OPEN)
+        for owner, mirror in self._homing.peering.coordinator.member.mirrors.items():
+            for part in mirror.parts():
+                if len(flows) > limit:
+                    break
+                learned = (Ends.of(key) for key in part if len(key) == FLOW_LENGTH)
+                about = {"owner": owner, "state": None, "ack": None, "range_of": None}
+                flows += (
+                    ends.names | about | {"announced": True} for ends in learned if ends in wanted
+                )
+                await trio.lowlevel.checkpoint()
+        for each in flows:
+            each.pop("flow", None)
+        return {"flows": flows[:limit], "truncated": len(flows) > limit}
+
+    async def explain(self, fields: Fields) -> Fields:
+        client = {"client": str(ip_address(fields["client"])), "port": fields.get("port")}
+        found = await self._query_all({"query": "find", **client})
+        connections = [each for reply in found.values() for each in reply.get("connections", ())]
+        asked = [[each.pop("flow"), each["ack"]] for each in connections[:MAX_EXPLAINED]]
+        verdicts = await self._query_all({"query": "decide", "segments": asked}) if asked else {}
+        for index, each in enumerate(connections[:MAX_EXPLAINED]):
+            each["nodes"] = [
+                {"node": name, **reply["decisions"][index]}
+                for name, reply in verdicts.items()
+                if reply
+            ]
+        return {
+            "connections": connections[:MAX_EXPLAINED],
+            "truncated": len(connections) > MAX_EXPLAINED,
+            "resets": [each for reply in found.values() for each in reply.get("resets", ())],
+            "unanswered": [name for name, reply in found.items() if not reply],
+        }
+
+    async def survey(self, _: Fields) -> Fields:
+        """What each node says of itself. Empty for one that does not answer."""
+        return {"nodes": await self._query_all({"query": "describe"})}
+
+    async def obstacles_to_draining(self) -> list[str]:
+        own = self._homing.role.node.name
+        nodes = await self._query_all({"query": "describe"})
+        states = self._homing.peering.coordinator.states
+        # A node that was torn down is no longer part of the service.
+        left = {
+            name for name, peer in self._homing.peering.coordinator.peers.items() if peer.has_left
+        }
+        obstacles = [
+            f"{name} is {state}, and may not pass this node's connections on"
+            for name, state in states.items()
+            if state is not State.SYNCED and name not in left
+        ]
+        peers = {name: node for name, node in nodes.items() if node and name != own}
+        obstacles += [
+            f"{name} only observes, and would reset this node's connections"
+            for name, node in peers.items()
+            if node["observing"] and node["announces"]
+        ]
+        covered = {prefix for node in peers.values() for prefix in node["announces"]}
+        if alone := [prefix for prefix in nodes[own]["announces"] if prefix not in covered]:
+            obstacles.append(f"no other node announces {', '.join(alone)}")
+        return obstacles
+
+    async def respond(self, payload: bytes) -> bytes:
+        """To a peer. An empty object, if it asks what we do not know or cannot find out."""
+        try:
+            reply = json.dumps(await self._answer(json.loads(payload))).encode()
+        except (ValueError, KeyError, TypeError, RecursionError, OSError, Refusal) as error:
+            log.debug("A peer's query went unanswered: %r", error)
+            reply = b"{}"
+        return reply if len(reply) <= MAX_PAYLOAD else b"{}"
+
+    async def _query_all(self, query: Fields) -> dict[str, dict[str, Any]]:
+        """By name, this node first."""
+        peering, payload = self._homing.peering, json.dumps(query).encode()
+        replies = {self._homing.role.node.name: await self._answer(query)}
+        replies |= {name: {} for name in peering.coordinator.peers}
+
+        async def ask(name: str) -> None:
+            replies[name] = json.loads(await peering.query(name, payload) or b"{}")
+
+        async with trio.open_nursery() as nursery:
+            for name in peering.coordinator.peers:
+                nursery.start_soon(ask, name)
+        return replies
+
+    async def _answer(self, query: Fields) -> dict[str, Any]:
+        match query["query"]:
+            case "find":
+                wanted = _Filter(query)
+                resets = list(itertools.islice(self._resets(wanted), MAX_EXPLAINED))
+                connections = await self._own(wanted, MAX_EXPLAINED + 1, _ANY_STATE)
+                return {"connections": connections, "resets": resets}
+            case "decide":
+                segments = query["segments"][:MAX_EXPLAINED]
+                return {"decisions": [self._decide(bytes.fromhex(f), ack) for f, ack in segments]}
+            case "describe":
+                return self._describe()
+        return {}
+
+    def _describe(self) -> dict[str, Any]:
+        role, routes = self._homing.role, self._keeper.report()["routes"]
+        services = sorted(
+            f"{p} {ports:x}" for p, ports in role.view.services.ports_by_prefix.items()
+        )
+        return {
+            "observing": role.observes,
+            "services": hashlib.sha256("\n".join(services).encode()).hexdigest()[:16],
+            "announces": [
+                route["prefix"]
+                for route in routes
+                if route["state"] is Stance.ANNOUNCED and route["wanted"] in (route["state"], None)
+            ],
+        }
+
+    async def _own(
+        self, wanted: _Filter, limit: int, states: frozenset[sockets.State]
+    ) -> list[dict[str, Any]]:
+        def find() -> list[sockets.Socket]:
+            every = sockets.connections(self._homing.role.view.services, states)
+            return list(itertools.islice((each for each in every if each.ends in wanted), limit))
+
+        found = await trio.to_thread.run_sync(find, limiter=self._listing)
+        rows: list[dict[str, Any]] = []
+        for start in range(0, len(found), BATCH):
+            rows += self._rows(found[start : start + BATCH])
+            await trio.lowlevel.checkpoint()
+        return rows
+
+    def _rows(self, batch: Sequence[sockets.Socket]) -> Iterator[dict[str, Any]]:
+        role, journal = self._homing.role, self._homing.peering.coordinator.member.journal
+        names = {node.slot: node.name for node in role.config.nodes}
+        flows = [each.ends.flow for each in batch]
+        acks = self._homing.datapath.tables.locate(flows)
+        for each, flow, ack in zip(batch, flows, acks, strict=True):
+            yield each.ends.names | {
+                "flow": flow.hex(),
+                "owner": role.node.name,
+                "state": str(each.state),
+                "ack": ack,
+                "range_of": None if ack is None else names.get(role.config.plan.slot_of(ack)),
+                "announced": flow in journal,
+            }
+
+    def _resets(self, wanted: _Filter) -> Iterator[dict[str, Any]]:
+        for reset in reversed(self._homing.peering.coordinator.resets.latest):
+            if (ends := Ends.of(reset.flow)) in wanted:
+                yield ends.names | {
+                    "node": self._homing.role.node.name,
+                    "seconds_ago": round(trio.current_time() - reset.when, 1),
+                    "reason": reset.reason,
+                    "explanation": reset.words,
+                }
+
+    def _decide(self, flow: bytes, ack: int | None) -> dict[str, Any]:
+        """For the client's next segment. Where its number is not known, for one without."""
+        if len(flow) != FLOW_LENGTH or not 0 <= (ack or 0) < 1 << 32:
+            raise ValueError("no segment")
+        role, coordinator = self._homing.role, self._homing.peering.coordinator
+        ends, slots = Ends.of(flow), coordinator.member.roster
+        addresses, flags = (ends.client.packed, ends.service.packed), RST if ack is None else ACK
+        segment = Segment(*addresses, ends.client_port, ends.port, 0, ack, flags, 0, False)
+        [fit] = self._homing.datapath.tables.judge([Stray.of(b"", segment).question])
+        reachable = {slots[n] for n, state in coordinator.states.items() if state is not State.DOWN}
+        announcers = (
+            slots[n] for n, mirror in coordinator.member.mirrors.items() if flow in mirror
+        )
+        line, action, slot = decide(
+            segment,
+            replace(role.view, reachable=reachable),
+            local=Span(ack or 0, ack or 0) if fit else None,
+            announced_by=next(announcers, None),
+        )
+        if line is Line.NOT_OUR_CONCERN or (role.observes and action is not Action.DELIVER):
+            return {"line": line, "action": "reset", "to": None}
+        to = None if slot is None else role.peers[slot].name
+        return {"line": line, "action": action.name.lower(), "to": to}

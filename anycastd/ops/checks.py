@@ -1,0 +1,90 @@
+"""Health checks: one try of each kind, and repeating it."""
+
+import datetime
+import os
+import ssl
+from collections.abc import Callable
+
+import h11
+import trio
+
+from anycastd.config import Check
+from anycastd.core.health import Health
+from anycastd.core.services import endpoint
+from anycastd.ops.commands import run_command
+
+_MAX_HEAD = 64 << 10  # bytes of an answer before its body, which is never read
+
+
+async def watch(check: Check, health: Health, on_change: Callable[[], None]) -> None:
+    while True:
+        next_try = trio.current_time() + check.interval
+        if health.note(await try_once(check)):
+            on_change()
+        await trio.sleep_until(next_try)
+
+
+async def try_once(check: Check) -> str | None:
+    """Returns what is wrong."""
+    if check.type == "command":
+        return await run_command(check.command, check.timeout)
+    place = endpoint(check.address, check.port)
+    with trio.move_on_after(check.timeout):
+        try:
+            problem = await _call(check)
+        except (OSError, trio.BrokenResourceError, h11.ProtocolError) as error:
+            problem = _describe(error)
+        return problem and f"{place}: {problem}"
+    return f"{place}: no answer in {check.timeout:g} s"
+
+
+async def _call(check: Check) -> str | None:
+    family = trio.socket.AF_INET if check.address.version == 4 else trio.socket.AF_INET6
+    with trio.socket.socket(family) as plain:
+        await plain.connect((str(check.address), check.port))
+        if check.type == "tcp":
+            return None
+        if check.type == "http":
+            return await _get(trio.SocketStream(plain), check)
+        # A node's own server is no impostor, and its certificate rarely names this address.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        stream = trio.SSLStream(
+            trio.SocketStream(plain), context, server_hostname=check.host, https_compatible=True
+        )
+        await stream.do_handshake()
+        return _expiry(stream.getpeercert(binary_form=True)) or await _get(stream, check)
+
+
+def _expiry(certificate: bytes | None) -> str | None:
+    from cryptography import x509
+
+    try:
+        ends = x509.load_der_x509_certificate(certificate or b"").not_valid_after_utc
+    except ValueError:
+        return "its certificate cannot be read"
+    has_expired = ends < datetime.datetime.now(datetime.UTC)
+    return f"its certificate expired on {ends:%Y-%m-%d}" if has_expired else None
+
+
+async def _get(stream: trio.abc.Stream, check: Check) -> str | None:
+    http = h11.Connection(h11.CLIENT, max_incomplete_event_size=_MAX_HEAD)
+    host = check.host or endpoint(check.address, check.port)
+    headers = [("Host", host), ("User-Agent", "anycastd"), ("Connection", "close")]
+    request = h11.Request(method="GET", target=check.path, headers=headers)
+    await stream.send_all(http.send(request) + http.send(h11.EndOfMessage()))
+    while not isinstance(event := http.next_event(), h11.Response):
+        if event is h11.NEED_DATA:
+            if not (data := await stream.receive_some()):
+                return "it hangs up without an answer"
+            http.receive_data(bytes(data))
+    return None if 200 <= event.status_code < 400 else f"HTTP status {event.status_code}"
+
+
+def _describe(error: Exception) -> str:
+    cause = error.__cause__ or error
+    if isinstance(cause, ssl.SSLError):
+        return f"TLS fails ({cause.reason or 'it hangs up'})"
+    if isinstance(cause, OSError) and cause.errno:
+        return os.strerror(cause.errno).lower()
+    return "its answer is not HTTP"

@@ -1,0 +1,48 @@
+"""Running an operator's command: by no shell, for a bounded time, and leaving no process behind."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Sequence
+
+import trio
+
+_KEPT_OUTPUT = 200  # bytes, from the end
+_LAST_WORDS = 0.05  # seconds, for what is still in the pipe when it has exited
+
+
+async def run_command(words: Sequence[str], timeout: float) -> str | None:  # noqa: ASYNC109
+    """Returns what went wrong."""
+    try:
+        process = await trio.lowlevel.open_process(
+            list(words),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    except OSError as error:
+        return f"cannot run {words[0]}: {error.strerror}"
+    output = bytearray()
+
+    async def read(pipe: trio.abc.ReceiveStream) -> None:
+        async with pipe:
+            async for chunk in pipe:
+                output[:] = (output + chunk)[-_KEPT_OUTPUT:]
+
+    try:
+        async with trio.open_nursery() as nursery:
+            if process.stdout:
+                nursery.start_soon(read, process.stdout)
+            with trio.move_on_after(timeout):
+                await process.wait()
+            nursery.cancel_scope.relative_deadline = _LAST_WORDS
+    finally:
+        if (status := process.returncode) is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    if status is None:
+        return f"{words[0]} took more than {timeout:g} s"
+    said = "".join(filter(str.isprintable, " ".join(output.decode(errors="replace").split())))
+    return f"{words[0]} exited with {status}{': ' * bool(said)}{said}" if status else None

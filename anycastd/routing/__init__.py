@@ -1,0 +1,1 @@
+"""Announcing and withdrawing the services' prefixes, by their health and an operator's drain."""

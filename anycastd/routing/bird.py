@@ -1,0 +1,115 @@
+"""BIRD learns our routes from a kernel table. Its socket only shows what it then exports."""
+
+import contextlib
+import re
+from collections.abc import AsyncIterator, Mapping, Sequence
+from pathlib import Path
+
+import trio
+
+from anycastd.core.health import Stance
+from anycastd.core.services import Prefix
+from anycastd.routing import kernel_table
+from anycastd.routing.speaker import Outcome
+
+_PATIENCE = 2.0  # seconds, for one reply
+_MAX_REPLY = 1 << 20
+# Every line but the last of a reply starts with a code and a dash, or with a space.
+_LAST_LINE = re.compile(rb"^\d{4} .*\n", re.MULTILINE)
+_CODE = re.compile(r"^(\d{4}[- ]| )", re.MULTILINE)
+_SESSION = re.compile(r"^(\S+) +(?:BGP|OSPF|Babel|RIP) +\S+ +up\b", re.MULTILINE)
+_HAS_PATH = re.compile(r"(as|bgp)_path: *\d")
+_SILENCE = (OSError, trio.BrokenResourceError, trio.TooSlowError)
+_INCLUDE = "include what `anycastd example bird` prints in its configuration"
+_NO_SESSION = "has no session that is up: see `birdc show protocols`"
+
+
+class Bird:
+    def __init__(self, control_socket: Path) -> None:
+        self._path = control_socket
+
+    async def apply(self, wanted: Mapping[Prefix, Stance | None]) -> Mapping[Prefix, Outcome]:
+        try:
+            held = await trio.to_thread.run_sync(kernel_table.write, wanted)
+        except OSError as error:
+            problem = f"the kernel refuses a route in table {kernel_table.NUMBER}: {error.strerror}"
+            return dict.fromkeys(wanted, Outcome(problem=problem))
+        expected = {prefix: held.get(prefix, Stance.WITHDRAWN) for prefix in wanted}
+        try:
+            async with self._connected() as stream:
+                sessions = _SESSION.findall(await _ask(stream, "show protocols"))
+                return {
+                    prefix: await _judge(stream, prefix, stance, sessions)
+                    for prefix, stance in expected.items()
+                }
+        except _SILENCE as error:
+            return dict.fromkeys(expected, Outcome(problem=self._describe(error)))
+
+    async def obstacle(self) -> str | None:
+        """What would keep a route from being announced, as far as that shows without one."""
+        try:
+            async with self._connected() as stream:
+                protocols = await _ask(stream, "show protocols")
+        except _SILENCE as error:
+            return self._describe(error)
+        if "anycastd_kernel" not in protocols:
+            return f"BIRD does not learn our routes: {_INCLUDE}"
+        return None if _SESSION.search(protocols) else f"BIRD {_NO_SESSION}"
+
+    def _describe(self, error: Exception) -> str:
+        if isinstance(error, PermissionError):
+            return f"BIRD's socket, {self._path}, is closed to us: give the daemon its group"
+        why = getattr(error, "strerror", None) or "no reply"
+        return f"BIRD does not answer at {self._path} ({why}): start it, or set bird_socket"
+
+    @contextlib.asynccontextmanager
+    async def _connected(self) -> AsyncIterator[trio.abc.Stream]:
+        with trio.fail_after(_PATIENCE):
+            stream = await trio.open_unix_socket(self._path)
+        async with stream:
+            await _reply(stream)  # its greeting
+            yield stream
+
+
+async def _judge(
+    stream: trio.abc.Stream, prefix: Prefix, expected: Stance, sessions: Sequence[str]
+) -> Outcome:
+    listed = re.compile(rf"^{re.escape(str(prefix))}\s", re.MULTILINE)
+    routes = {
+        name: await _ask(stream, f"show route {prefix} export '{name}' all") for name in sessions
+    }
+    neighbours = tuple(name for name, route in routes.items() if listed.search(route))
+    if not neighbours:
+        if expected is Stance.WITHDRAWN:
+            return Outcome(Stance.WITHDRAWN, ())
+        if not listed.search(await _ask(stream, f"show route {prefix}")):
+            why = f"has not learned it: {_INCLUDE}"
+        elif sessions:
+            why = "exports it to nobody: call anycastd_export() in a session's export filter"
+        else:
+            why = _NO_SESSION
+        return Outcome(Stance.WITHDRAWN, (), f"BIRD {why}")
+    if expected is Stance.WITHDRAWN:
+        why = "BIRD still exports it: take it out of BIRD's static and direct routes"
+        return Outcome(Stance.ANNOUNCED, neighbours, why)
+    if expected is Stance.PREPENDED and not all(_HAS_PATH.search(routes[n]) for n in neighbours):
+        why = "BIRD does not prepend it: call anycastd_export() in each session's export filter"
+        return Outcome(Stance.ANNOUNCED, neighbours, why)
+    return Outcome(expected, neighbours)
+
+
+async def _ask(stream: trio.abc.Stream, command: str) -> str:
+    with trio.fail_after(_PATIENCE):
+        await stream.send_all(command.encode() + b"\n")
+    return await _reply(stream)
+
+
+async def _reply(stream: trio.abc.Stream) -> str:
+    """Without its codes. An error is a reply like any other: it lists no route."""
+    data = b""
+    with trio.fail_after(_PATIENCE):
+        while not _LAST_LINE.search(data):
+            if len(data) > _MAX_REPLY or not (more := await stream.receive_some()):
+                raise trio.BrokenResourceError
+            data += more
+    return _CODE.sub("", data.decode(errors="replace"))

@@ -1,0 +1,167 @@
+"""Runs the health checks, and keeps each route as they and the drain want it."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from anycastd.config import Check, Routing, ServiceEntry
+from anycastd.core.health import Health, Stance, stance_for
+from anycastd.core.services import Prefix
+from anycastd.ops import checks
+from anycastd.routing import kernel_table
+from anycastd.routing.bird import Bird
+from anycastd.routing.hook import Hook
+from anycastd.routing.record import Record, withdraw_by_hook
+from anycastd.routing.speaker import Outcome, Speaker
+from peer_sync.transport import Signal
+
+log = logging.getLogger(__name__)
+
+# Seconds between two looks: just after a change, and otherwise.
+_EAGER, _STEADY = 0.05, 1.0
+_SETTLING = 1.0  # for which BIRD may lag behind a change before that is a problem
+
+
+class Keeper:
+    def __init__(
+        self, run_dir: Path, services: tuple[ServiceEntry, ...], routing: Routing | None
+    ) -> None:
+        self._run_dir = run_dir
+        self._record = Record.read(run_dir)
+        self._healths: dict[Check, Health] = {}
+        self._outcomes: Mapping[Prefix, Outcome] = {}
+        self._changed_at = float("-inf")
+        self._wake = Signal()
+        self._serving = trio.CancelScope()
+        self._may_have_table = True  # from an earlier daemon
+        self.configure(services, routing)
+
+    def configure(self, services: tuple[ServiceEntry, ...], routing: Routing | None) -> None:
+        """A check that is still the same keeps its verdict."""
+        self.routing, self._services = routing, services
+        self._healths = {
+            check: self._healths.get(check) or Health(check.rise, check.fall)
+            for service in services
+            if (check := service.check)
+        }
+        self._serving.cancel()
+
+    @property
+    def drain(self) -> str | None:
+        return self._record.drain
+
+    def set_drain(self, how: str | None) -> None:
+        if how != self.drain:
+            Record(how, self._record.hooked).write(self._run_dir)
+            self._record.drain = how
+            log.warning(f"Draining ({how})." if how else "No longer draining.")
+            self._hurry()
+
+    async def serve(self) -> None:
+        if self.drain:
+            log.warning("This node is still drained, until `anycastd undrain`.")
+        while True:
+            async with trio.open_nursery() as nursery:
+                self._serving = nursery.cancel_scope
+                for check, health in self._healths.items():
+                    on_change = functools.partial(self._on_verdict, check)
+                    nursery.start_soon(checks.watch, check, health, on_change)
+                await self._keep_routes()
+
+    def report(self) -> dict[str, Any]:
+        services, routes = [], []
+        for service in self._services:
+            health = self._healths[service.check] if service.check else None
+            services.append(
+                {
+                    "name": service.label,
+                    "checked": health is not None,
+                    "healthy": health and health.is_healthy,
+                    "problem": health and health.problem,
+                }
+            )
+        for prefix, wanted in self._wanted().items():
+            outcome = self._outcomes.get(prefix, Outcome())
+            routes.append(
+                {
+                    "prefix": str(prefix),
+                    "wanted": wanted,
+                    "state": outcome.stance,
+                    "neighbours": outcome.neighbours,
+                    "problem": outcome.problem,
+                }
+            )
+        return {"drain": self.drain, "services": services, "routes": routes}
+
+    def _wanted(self) -> dict[Prefix, Stance | None]:
+        verdicts: dict[Prefix, list[bool | None]] = {}
+        for service in self._services:
+            if self.routing and service.announce:
+                verdict = self._healths[service.check].is_healthy if service.check else True
+                verdicts.setdefault(service.announce, []).append(verdict)
+        return {prefix: stance_for(each, self.drain) for prefix, each in verdicts.items()}
+
+    def _hurry(self) -> None:
+        self._changed_at = trio.current_time()
+        self._wake.set()
+
+    def _on_verdict(self, check: Check) -> None:
+        health = self._healths[check]
+        for name in (service.label for service in self._services if service.check == check):
+            if health.is_healthy:
+                log.info("Service %s is healthy.", name)
+            else:
+                log.warning("Service %s is unhealthy: %s.", name, health.problem)
+        self._hurry()
+
+    async def _keep_routes(self) -> None:
+        speaker: Speaker | None = None
+        if routing := self.routing:
+            speaker = (
+                Bird(routing.bird_socket) if routing.method == "bird" else Hook(routing.command)
+            )
+        self._hurry()
+        logged: dict[Prefix, Outcome] = {}
+        while True:
+            await self._settle_accounts()
+            wanted = self._wanted()
+            self._outcomes = await speaker.apply(wanted) if speaker else {}
+            is_settling = trio.current_time() < self._changed_at + _SETTLING
+            for prefix, outcome in self._outcomes.items():
+                if outcome != logged.get(prefix, Outcome()) and not (
+                    outcome.problem and is_settling
+                ):
+                    logged[prefix] = outcome
+                    _log(prefix, outcome)
+            with trio.move_on_after(_EAGER if is_settling else _STEADY):
+                await self._wake.wait()
+
+    async def _settle_accounts(self) -> None:
+        """Withdraws what an earlier file had announced, and notes what a command now may."""
+        routing, record = self.routing, self._record
+        method = routing and routing.method
+        if method != "bird" and self._may_have_table:
+            await trio.to_thread.run_sync(kernel_table.write, {})
+        self._may_have_table = method == "bird"
+        command = list(routing.command) if routing else []
+        hooked = dict.fromkeys(map(str, self._wanted()), command) if command else {}
+        for prefix, earlier in record.hooked.items():
+            if prefix not in hooked and (problem := await withdraw_by_hook(prefix, earlier)):
+                log.error(
+                    "Cannot withdraw %s, which is no longer in the file: %s.", prefix, problem
+                )
+        if hooked != record.hooked:
+            record.hooked = hooked
+            record.write(self._run_dir)
+
+
+def _log(prefix: Prefix, outcome: Outcome) -> None:
+    if outcome.problem:
+        log.warning("Route %s: %s.", prefix, outcome.problem)
+    else:
+        to = f" to {', '.join(outcome.neighbours)}" if outcome.neighbours else ""
+        log.info("Route %s is %s%s.", prefix, outcome.stance, to)
