@@ -9,8 +9,10 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import click
@@ -141,6 +143,18 @@ def list_scenarios() -> None:
     help="Run them in an emulated guest with this series of Debian's Linux, such as 6.1 or 6.12, "
     "and the module loaded.",
 )
+@click.option(
+    "--report",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    metavar="FILE.html",
+    help="Write a page that shows what happened, drawn from captures.",
+)
+@click.option(
+    "--pcap",
+    type=click.Path(file_okay=False, writable=True, path_type=Path),
+    metavar="DIR",
+    help="Keep a capture of each node's link, in DIR/SCENARIO/control and .../anycastd.",
+)
 @click.option("--seed", type=int, default=0, show_default=True, help="Of chaos.")
 @click.option(
     "--connections",
@@ -151,6 +165,8 @@ def list_scenarios() -> None:
 def run(
     names: tuple[str, ...],
     guest: str | None,
+    report: Path | None,
+    pcap: Path | None,
     seed: int,
     connections: int | None,
     setup: runner.Setup,
@@ -161,6 +177,10 @@ def run(
     """
     for name in ("curl", "ip", "nft", "nginx"):
         tool(name)
+    if guest is not None and (report or pcap):
+        raise click.UsageError("A guest cannot write files: leave out --report and --pcap.")
+    if report and not report.absolute().parent.is_dir():
+        raise click.BadParameter(f"there is no directory {report.parent}.", param_hint="--report")
     if guest is not None:
         from netns_lab.guest.machine import run_in_guest
 
@@ -169,26 +189,38 @@ def run(
         sys.exit(run_in_guest(guest, command))
     setup = dataclasses.replace(setup, dice=Dice(seed, connections or Dice.connections))
     console = Console(highlight=False, markup=False)
-    failed = []
-    for name in names:
-        console.print(f"\n{name}: {SCENARIOS[name].summary}", style="bold", soft_wrap=True)
-        control = "hooks only" if SCENARIOS[name].control_has_hooks else "stock"
-        with _progress(console, f"the control ({control})"):
-            outcomes = runner.play(SCENARIOS[name], setup, control=True)
-        with _progress(console, "with anycastd"):
-            outcomes += runner.play(SCENARIOS[name], setup)
-        console.print(_tabulate(outcomes, control))
-        for outcome in outcomes:
-            where = f"{outcome.datapath or control}, {outcome.tally.what}"
-            if outcome.tally.note:
-                console.print(f"{where}: {outcome.tally.note}", soft_wrap=True)
-            if outcome.complaint:
-                console.print(f"{where}: {outcome.complaint}", style="red", soft_wrap=True)
-        if any(outcome.complaint for outcome in outcomes):
-            failed.append(name)
+    with tempfile.TemporaryDirectory(prefix="anycast-lab-") as scratch:
+        captures = pcap or (Path(scratch) if report else None)
+        results = {name: _play(console, name, setup, captures) for name in names}
+        if report and captures:
+            from netns_lab.report import page
+
+            report.write_text(page(results, captures), encoding="utf-8")
+            console.print(f"Wrote {report}.", soft_wrap=True)
+    failed = [name for name, outcomes in results.items() if any(o.complaint for o in outcomes)]
     if failed:
         raise click.ClickException(f"Did not hold: {', '.join(failed)}.")
     console.print(f"Held: {', '.join(names)}.", style="bold green")
+
+
+def _play(
+    console: Console, name: str, setup: runner.Setup, captures: Path | None
+) -> list[runner.Outcome]:
+    scenario, outcomes = SCENARIOS[name], []
+    console.print(f"\n{name}: {scenario.summary}", style="bold", soft_wrap=True)
+    control = "hooks only" if scenario.control_has_hooks else "stock"
+    for side, what in (("control", f"the control ({control})"), ("anycastd", "with anycastd")):
+        with _progress(console, what):
+            directory = captures and captures / name / side
+            outcomes += runner.play(scenario, setup, control=side == "control", captures=directory)
+    console.print(_tabulate(outcomes, control))
+    for outcome in outcomes:
+        where = f"{outcome.datapath or control}, {outcome.tally.what}"
+        if outcome.tally.note:
+            console.print(f"{where}: {outcome.tally.note}", soft_wrap=True)
+        if outcome.complaint:
+            console.print(f"{where}: {outcome.complaint}", style="red", soft_wrap=True)
+    return outcomes
 
 
 def _as_options(setup: runner.Setup) -> list[str]:

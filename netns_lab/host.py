@@ -17,6 +17,8 @@ NAMESPACES = Path("/run/netns")
 
 _CLONE_NEWNET = 0x40000000
 _PACKAGES = {
+    "bird": "bird2",
+    "birdc": "bird2",
     "busybox": "busybox-static",
     "depmod": "kmod",
     "dig": "bind9-dnsutils",

@@ -41,30 +41,39 @@ class Cluster:
         self.tunnel_family = tunnel_family
         self.encapsulation = encapsulation
         self.public_addresses: dict[Host, str] = {}  # of nodes behind NAT
-        self._ports = ports
+        # Further lines of the file: for "cluster", for each "service", and by a node's name.
+        self.more: dict[str, str] = {}
+        self.members = list(lab.nodes)
+        self.ports = ports
         self.write_file(slots)
         if not (key := lab.directory / "cluster.key").exists():
             launcher.call(None, "keygen", key)
 
     def write_file(self, slots: int | None = None) -> None:
-        lab, ports = self._lab, json.dumps(self._ports)
+        lab, ports = self._lab, json.dumps(self.ports)
         slots = slots or max(16, 1 << (len(lab.nodes) - 1).bit_length())
         tables = [
             f'[cluster]\nkey_file = "cluster.key"\nslots = {slots}\n'
             f'encapsulation = "{self.encapsulation}"\n'
         ]
+        tables[0] += self.more.get("cluster", "")
         for family in FAMILIES:
-            tables.append(f'[[service]]\naddress = "{VIP[family]}"\nports = {ports}\n')
-        for slot, node in enumerate(lab.nodes):
+            service = f'[[service]]\naddress = "{VIP[family]}"\nports = {ports}\n'
+            tables.append(service + self.more.get("service", ""))
+        for node in self.members:
+            slot = lab.nodes.index(node)
             address = lab.address(node, self.tunnel_family)
             public = self.public_addresses.get(node)
             tables.append(
                 f'[[node]]\nname = "{node.name}"\nslot = {slot}\naddress = "{public or address}"\n'
                 + (f'bind = "{address}"\n' if public else "")
+                + self.more.get(node.name, "")
             )
         self.file.write_text("\n".join(tables))
 
-    def start(self, datapath: str = "auto", nodes: Sequence[Host] | None = None) -> None:
+    def start(
+        self, datapath: str = "auto", nodes: Sequence[Host] | None = None, *options: str
+    ) -> None:
         """Returns when each is ready and, unless only some are named, all are in sync.
 
         The lab's nodes take turns at several datapaths with commas between them.
@@ -75,6 +84,7 @@ class Cluster:
                 node,
                 *("run", "--config", self.file, "--node", node.name),
                 *("--datapath", datapaths[node], "--run-dir", run_dir(node)),
+                *options,
                 log=node.directory / "anycastd.log",
             )
         for node in nodes or self._lab.nodes:
@@ -98,13 +108,21 @@ class Cluster:
         self.signal(node, how)
         return self._daemons[node].wait(scale.patience(30))
 
+    def call(self, node: Host, *arguments: str | Path) -> str:
+        """A command for this node's daemon. Returns what it prints."""
+        return launcher.call(node, *arguments, "--run-dir", run_dir(node))
+
+    def ask(self, node: Host, *arguments: str | Path) -> dict[str, Any]:
+        report: dict[str, Any] = json.loads(self.call(node, *arguments, "--json"))
+        return report
+
     def teardown(self, node: Host) -> None:
-        launcher.call(node, "teardown", "--run-dir", run_dir(node))
+        self.call(node, "teardown")
 
     def status(self, node: Host) -> dict[str, Any]:
-        report: dict[str, Any] = json.loads(
-            launcher.call(None, "status", "--json", "--run-dir", run_dir(node))
-        )
+        # From outside, since its namespace may be gone.
+        printed = launcher.call(None, "status", "--json", "--run-dir", run_dir(node))
+        report: dict[str, Any] = json.loads(printed)
         return report
 
     def counters(self, *nodes: Host) -> Counter[str]:
@@ -118,6 +136,9 @@ class Cluster:
         """The daemon's resident bytes."""
         pages = Path(f"/proc/{self._daemons[node].pid}/statm").read_text().split()[1]
         return int(pages) * resource.getpagesize()
+
+    def descriptors(self, node: Host) -> int:
+        return len(list(Path(f"/proc/{self._daemons[node].pid}/fd").iterdir()))
 
     def log(self, node: Host) -> str:
         return (node.directory / "anycastd.log").read_text()

@@ -1,12 +1,15 @@
 """Plays a scenario in a fresh lab, with or without the product, and judges what happened."""
 
+import contextlib
 import signal
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from netns_lab import servers
 from netns_lab.product import PORTS, Cluster
+from netns_lab.recorder import recording
 from netns_lab.scenarios import Scenario
 from netns_lab.stage import Broken, Dice, Stage
 from netns_lab.topology import Lab, Layout, Wire
@@ -66,8 +69,10 @@ def equip(lab: Lab, setup: Setup, slots: int | None = None, ports: Sequence[int]
     return Stage(lab, cluster, ",".join(chosen), setup.dice)
 
 
-def play(scenario: Scenario, setup: Setup, *, control: bool = False) -> list[Outcome]:
-    """Of the datapath, a control takes at most the hooks."""
+def play(
+    scenario: Scenario, setup: Setup, *, control: bool = False, captures: Path | None = None
+) -> list[Outcome]:
+    """Of the datapath, a control takes at most the hooks. `captures` is a directory to fill."""
     with Lab(setup.layout) as lab:
         own = replace(setup, datapath=None) if control else setup
         stage = equip(lab, own, scenario.slots, scenario.ports)
@@ -75,7 +80,8 @@ def play(scenario: Scenario, setup: Setup, *, control: bool = False) -> list[Out
             stage.cluster.start(setup.datapath or "auto")
             for node in lab.nodes:
                 stage.cluster.stop(node, signal.SIGKILL)
-        return list(observe(scenario, stage))
+        with recording(stage, captures) if captures else contextlib.nullcontext():
+            return list(observe(scenario, stage))
 
 
 def observe(scenario: Scenario, stage: Stage) -> Iterator[Outcome]:

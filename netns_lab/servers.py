@@ -41,6 +41,7 @@ http {{
         sendfile on;
         add_header X-Node {node};
         location = / {{ return 200 "{node}\\n"; }}
+        location = /health {{ if (-e {sick}) {{ return 503; }} return 200; }}
         location /uploads/ {{ dav_methods PUT; client_max_body_size 0; }}
     }}
 }}
@@ -52,6 +53,11 @@ def web_root(lab: Lab) -> Path:
     root = lab.directory / "www"
     (root / "uploads").mkdir(parents=True, exist_ok=True)
     return root
+
+
+def sickness(node: Host) -> Path:
+    """While this file exists, the node's nginx fails /health."""
+    return node.directory / "sick"
 
 
 def publish(lab: Lab, size: int, name: str | None = None) -> tuple[str, bytes]:
@@ -122,6 +128,7 @@ def _start_nginx(
                 more=more,
                 root=web_root(lab),
                 node=host.name,
+                sick=sickness(host),
             )
         )
         return "-e", "stderr", "-p", prefix, "-c", prefix / "nginx.conf"

@@ -153,6 +153,10 @@ class Lab:
         self._create(host)
         return host
 
+    def gateway(self, host: Host, family: int) -> str:
+        """The router's address on the link to the client or a node."""
+        return f"{self._network(host, family)}1"
+
     def address(self, host: Host, family: int) -> str:
         """The unicast address of the client or a node."""
         return f"{self._network(host, family)}2"
@@ -173,6 +177,10 @@ class Lab:
             self._at_random(others),
             f"tcp flags & syn == syn meta mark set {self._number(owner)}",
         )
+
+    def route_by_main_table(self) -> None:
+        """Leaves the VIPs to the router's own routes, as when it learns them by BGP."""
+        self._steer(self.nodes)
 
     def mark_for_vips(self) -> int:
         """With which a packet that the router itself sends goes as the client's would."""

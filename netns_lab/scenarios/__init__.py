@@ -15,6 +15,7 @@ from netns_lab.scenarios import (
     junk,
     lasting,
     networks,
+    operating,
     packets,
     paths,
 )
@@ -61,5 +62,8 @@ SCENARIOS = {
         Scenario(packets.odd_packets),
         Scenario(applications.applications, ports=applications.PORTS),
         Scenario(chaos.chaos, slots=256),
+        Scenario(operating.bgp_drain),
+        Scenario(operating.rollout, slots=256),
+        Scenario(operating.reload),
     )
 }

@@ -116,7 +116,7 @@ def interfaces(stage: Stage) -> Iterator[Tally]:
     for number, node in numbered:
         node.sysctl({"net.ipv4.conf.all.rp_filter": 1})
         for family in FAMILIES:
-            gateway = lab.address(node, family)[:-1] + "1"
+            gateway = lab.gateway(node, family)
             node.ip(
                 *(
                     f"route add {lab.address(peer, family)} via {gateway}"

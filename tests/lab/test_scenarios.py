@@ -41,6 +41,11 @@ def test_full_size_uploads_in_every_pairing(tunnel_family, encapsulation):
     assert not complaints(runner.play(SCENARIOS["tunnel-mtu"], setup))
 
 
+@pytest.mark.parametrize("name", ["bgp-drain", "rollout", "reload"])
+def test_operating_it(name, datapath):
+    assert not complaints(runner.play(SCENARIOS[name], runner.Setup(datapath)))
+
+
 def test_a_short_chaos(datapath):
     [outcome] = runner.play(SCENARIOS["chaos"], runner.Setup(datapath))
     assert not outcome.complaint
@@ -52,8 +57,10 @@ def test_a_short_chaos(datapath):
 def test_the_control_breaks(name):
     outcomes = runner.play(SCENARIOS[name], runner.Setup(), control=True)
     assert not complaints(outcomes)
-    # In chaos the route often rests on one node for a while.
-    assert name == "chaos" or all(o.tally.intact <= o.tally.transfers / 2 for o in outcomes)
+    # In these, many connections never stray.
+    assert name in ("chaos", "bgp-drain") or all(
+        o.tally.intact <= o.tally.transfers / 2 for o in outcomes
+    )
 
 
 @pytest.mark.parametrize(
