@@ -40,6 +40,7 @@ class Follower:
 
     async def serve(self, interfaces: Changes, routes: Changes) -> None:
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._catch_up)  # a predecessor may have taken the news
             nursery.start_soon(self._follow, interfaces, _REST_FOR_INTERFACES)
             nursery.start_soon(self._follow, routes, _REST_FOR_ROUTES)
             while True:

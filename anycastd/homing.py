@@ -1,5 +1,6 @@
 """The datapath, the peers and the host's network: run together, and replaced on a reload."""
 
+import contextlib
 import dataclasses
 import gc
 import logging
@@ -84,7 +85,9 @@ class Homing:
                 if has_moved:
                     sync.close()
                 self._take(self.role, self.datapath, self._follower.network, self.peering)
-                await trio.to_thread.run_sync(self.datapath.install, self._follower.network)
+                # If this fails too, the follower puts the old programs back by itself.
+                with contextlib.suppress(Refusal, OSError):
+                    await trio.to_thread.run_sync(self.datapath.install, self._follower.network)
                 raise
             if has_moved:
                 self._sync.close()

@@ -53,6 +53,7 @@ class Inspector:
         self._homing = homing
         self._keeper = keeper
         self._listing = trio.CapacityLimiter(1)  # threads that walk the kernel's tables
+        self._intents = 0
 
     async def census(self, _: Fields) -> Fields:
         services = self._homing.role.view.services
@@ -109,7 +110,11 @@ class Inspector:
 
     async def obstacles_to_draining(self) -> list[str]:
         own = self._homing.role.node.name
-        nodes = await self._query_all({"query": "describe"})
+        self._intents += 1  # so that two nodes that drain at once do not count on each other
+        try:
+            nodes = await self._query_all({"query": "describe"})
+        finally:
+            self._intents -= 1
         states = self._homing.peering.coordinator.states
         # A node that was torn down is no longer part of the service.
         left = {
@@ -124,11 +129,16 @@ class Inspector:
         obstacles += [
             f"{name} only observes, and would reset this node's connections"
             for name, node in peers.items()
-            if node["observing"] and node["announces"]
+            if node["observing"]
         ]
         covered = {prefix for node in peers.values() for prefix in node["announces"]}
-        if alone := [prefix for prefix in nodes[own]["announces"] if prefix not in covered]:
-            obstacles.append(f"no other node announces {', '.join(alone)}")
+        ours = (
+            r["prefix"]
+            for r in self._keeper.report()["routes"]
+            if r["wanted"] is not Stance.WITHDRAWN
+        )
+        if alone := [prefix for prefix in ours if prefix not in covered]:
+            obstacles.append(f"no other node is known to announce {', '.join(alone)}")
         return obstacles
 
     async def respond(self, payload: bytes) -> bytes:
@@ -179,7 +189,9 @@ class Inspector:
             "announces": [
                 route["prefix"]
                 for route in routes
-                if route["state"] is Stance.ANNOUNCED and route["wanted"] in (route["state"], None)
+                if route["state"] is Stance.ANNOUNCED
+                and route["wanted"] in (route["state"], None)
+                and not self._intents
             ],
         }
 

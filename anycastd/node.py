@@ -13,7 +13,7 @@ import trio
 
 from anycastd import config, peering
 from anycastd.core.health import DRAINS
-from anycastd.core.services import Address, endpoint
+from anycastd.core.services import Address
 from anycastd.datapath import network, requirements
 from anycastd.datapath.changes import Changes
 from anycastd.datapath.choose import choose
@@ -22,6 +22,7 @@ from anycastd.errors import Refusal
 from anycastd.homing import Homing, survey_own_host, warn_of_gaps
 from anycastd.inspector import Inspector
 from anycastd.ops import alarms, control_server, rundir
+from anycastd.ops.scrapes import Scrapes
 from anycastd.ops.systemd import Notifier
 from anycastd.routing.keeper import Keeper
 
@@ -53,7 +54,7 @@ def run(
         keeper = Keeper(run_dir, role.config.services, _routing_of(role))
         datapath = choose(datapath_name, role)
         with control_server.listening(run_dir) as control, peering.listen(role) as sync:
-            scrapes = _listen_for_scrapes(_metrics_of(role))
+            scrapes = Scrapes(_metrics_of(role))
             datapath.install(found)
             claim.sign(network.namespace_cookie())
             warn_of_gaps(role, found)
@@ -78,24 +79,6 @@ def _metrics_of(role: Role) -> tuple[Address, int] | None:
     return role.node.metrics or role.config.metrics
 
 
-def _listen_for_scrapes(end: tuple[Address, int] | None) -> socket.socket | None:
-    if not end:
-        return None
-    address, port = end
-    listener = socket.socket(network.SOCKET_FAMILIES[address.version])
-    network.allow_any_address(listener)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((str(address), port))
-        listener.listen()
-    except OSError as error:
-        listener.close()
-        raise Refusal(
-            f"Cannot offer metrics at {endpoint(*end)} ({error.strerror}): change `metrics`."
-        ) from None
-    return listener
-
-
 class _Daemon:
     def __init__(
         self,
@@ -105,13 +88,12 @@ class _Daemon:
         found: network.Network,
         sync: socket.socket,
         keeper: Keeper,
-        scrapes: socket.socket | None,
+        scrapes: Scrapes,
     ) -> None:
         self._config_file = config_file
         self._role = role
         self._keeper = keeper
         self._scrapes = scrapes
-        self._scraping = trio.CancelScope()
         self._homing = Homing(
             role, datapath, found, sync, lambda query: self._inspector.respond(query)
         )
@@ -141,7 +123,7 @@ class _Daemon:
                 nursery.start_soon(self._keeper.serve)
                 nursery.start_soon(alarms.watch, homing.counters)
                 nursery.start_soon(control_server.serve, control, commands)
-                nursery.start_soon(self._serve_metrics)
+                nursery.start_soon(self._scrapes.serve, self._report)
                 nursery.start_soon(self._notifier.feed_watchdog)
                 log.info(
                     "Node %s is ready: slot %d, datapath %s, on %s.%s",
@@ -163,16 +145,6 @@ class _Daemon:
         else:
             log.info("Stopped. The hooks stay on until `anycastd teardown`.")
 
-    async def _serve_metrics(self) -> None:
-        while True:
-            with trio.CancelScope() as self._scraping:
-                if listener := self._scrapes:
-                    from anycastd.ops import metrics
-
-                    with listener:
-                        await metrics.serve(listener, self._report)
-                await trio.sleep_forever()
-
     def _report(self) -> dict[str, Any]:
         return self._homing.report() | self._keeper.report() | {"reload_error": self._reload_error}
 
@@ -189,8 +161,9 @@ class _Daemon:
             raise Refusal("The cluster file has no [routing], so anycastd cannot move the route.")
         if (how := fields.get("how") or routing.drain) not in DRAINS:
             raise ValueError(how)
-        is_new = not fields.get("force") and not self._keeper.drain
-        if is_new and (obstacles := await self._inspector.obstacles_to_draining()):
+        # From "withdraw" no change takes a route away.
+        is_a_risk = self._keeper.drain not in (how, "withdraw") and not fields.get("force")
+        if is_a_risk and (obstacles := await self._inspector.obstacles_to_draining()):
             raise Refusal(f"Not draining: {'; '.join(obstacles)}. Add --force to do it anyway.")
         self._keeper.set_drain(how)
         return self._keeper.report()
@@ -221,18 +194,13 @@ class _Daemon:
                 "The number of slots, or this node's slot, has changed. That moves the ranges "
                 "under open connections, so it takes a restart."
             )
-        has_moved = _metrics_of(new) != _metrics_of(old)
-        scrapes = _listen_for_scrapes(_metrics_of(new)) if has_moved else None
+        await self._scrapes.move_to(_metrics_of(new))
         try:
             if config.for_homing(new.config) != config.for_homing(old.config):
                 await self._homing.change_to(new)
-        except BaseException:
-            if scrapes:
-                scrapes.close()
+        except (Refusal, OSError):
+            await self._scrapes.move_to(_metrics_of(old))
             raise
-        if has_moved:
-            self._scrapes = scrapes
-            self._scraping.cancel()
         self._keeper.configure(new.config.services, _routing_of(new))
         self._role = new
         return config.differences(old.config, new.config)

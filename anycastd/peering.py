@@ -75,6 +75,9 @@ class Peering:
         if before:
             self.coordinator.counters.update(before.counters())
             self.coordinator.resets = before.coordinator.resets
+            for name, peer in before.coordinator.peers.items():
+                if peer.has_left and name in member.mirrors:
+                    self.coordinator.peers[name].said_goodbye()
             paths = before.coordinator.paths
             self.coordinator.paths.update(
                 {name: paths[name] for name in paths.keys() & member.mirrors}

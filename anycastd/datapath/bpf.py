@@ -46,7 +46,7 @@ class BpfDatapath:
         if tcprst.is_configured():
             raise Unsupported("The module's hooks are on: run `anycastd teardown` first.")
         ipvs.require_no_overlap(role.view.services)
-        self._observes = role.observes
+        self._observes, self._has_ipv4 = role.observes, 4 in role.view.services.families
         self._queued_families = set() if role.observes else role.view.services.families
         firewall.require_tools(self._queued_families)
         requirements.require_kernel()
@@ -90,6 +90,7 @@ class BpfDatapath:
             raise
         if self._adopting and self._is_first:
             log.info("Took over the hooks that were on.")
+        self._adopting, self._is_first = True, False  # for when a failed reload comes back here
         if self._has_new_identity:
             log.warning(Ledger.NEW_IDENTITY)
         if not self._has_conntrack:
@@ -153,7 +154,7 @@ class BpfDatapath:
         return total
 
     def _allow_for_rp_filter(self, network: Network) -> bool:
-        if 4 not in self._queued_families or not reverse_path.is_filtered(network):
+        if not self._has_ipv4 or not reverse_path.is_filtered(network):
             return False
         if not reverse_path.hooks_can_ask():
             with self._changing:

@@ -69,6 +69,7 @@ class ModuleDatapath:
             raise
         if self._adopting and self._is_first:
             log.info("Took over the hooks that were on.")
+        self._adopting, self._is_first = True, False  # for when a failed reload comes back here
         if self._has_new_identity:
             log.warning(Ledger.NEW_IDENTITY)
 

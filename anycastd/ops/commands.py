@@ -39,9 +39,9 @@ async def run_command(words: Sequence[str], timeout: float) -> str | None:  # no
                 await process.wait()
             nursery.cancel_scope.relative_deadline = _LAST_WORDS
     finally:
-        if (status := process.returncode) is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+        status = process.returncode
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
     if status is None:
         return f"{words[0]} took more than {timeout:g} s"
     said = "".join(filter(str.isprintable, " ".join(output.decode(errors="replace").split())))

@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from ipaddress import ip_network
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,7 @@ class Keeper:
         self._changed_at = float("-inf")
         self._wake = Signal()
         self._serving = trio.CancelScope()
+        self._leftovers: dict[Prefix, Outcome] = {}  # no longer in the file, and not withdrawn
         self._may_have_table = True  # from an earlier daemon
         self.configure(services, routing)
 
@@ -68,7 +70,7 @@ class Keeper:
             async with trio.open_nursery() as nursery:
                 self._serving = nursery.cancel_scope
                 for check, health in self._healths.items():
-                    on_change = functools.partial(self._on_verdict, check)
+                    on_change = functools.partial(self._on_verdict, check, health)
                     nursery.start_soon(checks.watch, check, health, on_change)
                 await self._keep_routes()
 
@@ -84,8 +86,11 @@ class Keeper:
                     "problem": health and health.problem,
                 }
             )
-        for prefix, wanted in self._wanted().items():
-            outcome = self._outcomes.get(prefix, Outcome())
+        outcomes = {**self._leftovers, **self._outcomes}
+        for prefix, wanted in (
+            dict.fromkeys(self._leftovers, Stance.WITHDRAWN) | self._wanted()
+        ).items():
+            outcome = outcomes.get(prefix, Outcome())
             routes.append(
                 {
                     "prefix": str(prefix),
@@ -109,8 +114,7 @@ class Keeper:
         self._changed_at = trio.current_time()
         self._wake.set()
 
-    def _on_verdict(self, check: Check) -> None:
-        health = self._healths[check]
+    def _on_verdict(self, check: Check, health: Health) -> None:
         for name in (service.label for service in self._services if service.check == check):
             if health.is_healthy:
                 log.info("Service %s is healthy.", name)
@@ -126,12 +130,28 @@ class Keeper:
             )
         self._hurry()
         logged: dict[Prefix, Outcome] = {}
+        applied: Mapping[Prefix, Stance | None] = {}
         while True:
-            await self._settle_accounts()
             wanted = self._wanted()
-            self._outcomes = await speaker.apply(wanted) if speaker else {}
+            # What is about to change is unknown until it has.
+            self._outcomes = {
+                prefix: outcome
+                for prefix, outcome in self._outcomes.items()
+                if prefix in wanted and wanted[prefix] in (applied.get(prefix), outcome.stance)
+            }
+            applied = wanted
+            try:
+                await self._settle_accounts(wanted)
+                trouble = None
+            except OSError as error:
+                trouble = f"cannot note it in {self._run_dir} ({error.strerror})"
+            outcomes = await speaker.apply(wanted) if speaker else {}
+            self._outcomes = {
+                prefix: outcome._replace(problem=outcome.problem or trouble)
+                for prefix, outcome in outcomes.items()
+            }
             is_settling = trio.current_time() < self._changed_at + _SETTLING
-            for prefix, outcome in self._outcomes.items():
+            for prefix, outcome in (*self._outcomes.items(), *self._leftovers.items()):
                 if outcome != logged.get(prefix, Outcome()) and not (
                     outcome.problem and is_settling
                 ):
@@ -140,7 +160,7 @@ class Keeper:
             with trio.move_on_after(_EAGER if is_settling else _STEADY):
                 await self._wake.wait()
 
-    async def _settle_accounts(self) -> None:
+    async def _settle_accounts(self, wanted: Collection[Prefix]) -> None:
         """Withdraws what an earlier file had announced, and notes what a command now may."""
         routing, record = self.routing, self._record
         method = routing and routing.method
@@ -148,15 +168,16 @@ class Keeper:
             await trio.to_thread.run_sync(kernel_table.write, {})
         self._may_have_table = method == "bird"
         command = list(routing.command) if routing else []
-        hooked = dict.fromkeys(map(str, self._wanted()), command) if command else {}
+        hooked = dict.fromkeys(map(str, wanted), command) if command else {}
+        leftovers = {}
         for prefix, earlier in record.hooked.items():
             if prefix not in hooked and (problem := await withdraw_by_hook(prefix, earlier)):
-                log.error(
-                    "Cannot withdraw %s, which is no longer in the file: %s.", prefix, problem
-                )
+                hooked[prefix] = earlier
+                leftovers[ip_network(prefix)] = Outcome(problem=problem)
+        self._leftovers = leftovers
         if hooked != record.hooked:
+            Record(record.drain, hooked).write(self._run_dir)
             record.hooked = hooked
-            record.write(self._run_dir)
 
 
 def _log(prefix: Prefix, outcome: Outcome) -> None:

@@ -63,8 +63,10 @@ def test_metrics_are_off_until_an_address_is_given(lab, paris, running):
     with paris.entered(), socket.create_connection(("127.0.0.1", 9473), PATIENCE) as junk:
         junk.sendall(b"\xff" * 100)
         assert junk.recv(1) == b""
-    running.file.write_text(running.file.read_text().replace("127.0.0.1", "127.0.0.1:9474"))
-    running.call(paris, "reload")
+    sound = running.file.read_text()
+    for moved in ("0.0.0.0", "127.0.0.1:9474"):
+        running.file.write_text(sound.replace("127.0.0.1", moved))
+        running.call(paris, "reload")
     assert "anycastd_ready 1" in scrape(paris, port=9474)
     assert "9473" not in paris.run("ss", "-ltn")
 

@@ -401,8 +401,10 @@ def test_check_needs_no_root_and_warns_of_the_key_that_it_cannot_read(paris, clu
     assert "START WINDOW" in result.stdout
 
 
-@pytest.mark.parametrize("rp_filter", [0, 1, 2])
-def test_peers_by_another_interface_under_any_rp_filter(lab, paris, tokyo, cluster, rp_filter):
+@pytest.mark.parametrize(("rp_filter", "options"), [(0, []), (1, []), (2, []), (1, ["--observe"])])
+def test_peers_by_another_interface_under_any_rp_filter(
+    lab, paris, tokyo, cluster, rp_filter, options
+):
     links.add_veth(1, (paris, "back"), (tokyo, "back"))
     text = cluster.file.read_text()
     for end, node in enumerate(lab.nodes, 1):
@@ -411,7 +413,9 @@ def test_peers_by_another_interface_under_any_rp_filter(lab, paris, tokyo, clust
         node.sysctl({"net.ipv4.conf.all.rp_filter": rp_filter})
     cluster.file.write_text(text)
     before = snapshot(paris)
-    cluster.start("bpf")
+    cluster.start("bpf", [paris], *options)
+    cluster.start("bpf", [tokyo])
+    cluster.await_sync()
     lab.pin_syns(paris)
     with listen(paris, 4) as listener:
         assert_serves(lab, listener, 4)

@@ -53,15 +53,16 @@ def test_a_bad_file_is_refused_whole(lab, paris, running, old, new, reason):
 def test_a_reload_that_fails_while_it_changes_the_host_goes_back(
     lab, paris, cluster, tmp_path, monkeypatch
 ):
-    tool = tmp_path / "ip6tables"
-    tool.write_text("#!/bin/sh\necho no such table >&2; exit 1\n")
+    tool, broken = tmp_path / "iptables", tmp_path / "broken"
+    fail = f"[ -e {broken} ] && echo no such table >&2 && exit 1"
+    tool.write_text(f'#!/bin/sh\n{fail}\nexec /usr/sbin/iptables "$@"\n')
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     monkeypatch.setattr("netns_lab.launcher.forks", False)
-    both = cluster.file.read_text()
-    cluster.file.write_text(both.replace("2001:db8:a::25", "198.51.100.26"))
     cluster.start("bpf-queue")
-    cluster.file.write_text(both)
+    cluster.ports = [81]
+    cluster.write_file()
+    broken.touch()
     with pytest.raises(LabError, match="no such table"):
         cluster.call(paris, "reload")
     cluster.await_sync()

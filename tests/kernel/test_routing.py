@@ -1,12 +1,15 @@
 """Health checks, drains and routes, with stock BIRD."""
 
+import contextlib
 import json
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from sockets import accept, assert_works, connect, listen
 
+from anycastd.ops import control
 from netns_lab import bgp, launcher, servers
 from netns_lab.host import LabError, wait_until
 from netns_lab.launcher import ANYCASTD
@@ -85,7 +88,7 @@ def test_a_drain_waits_for_the_last_connection_and_outlasts_the_daemon(
 ):
     cluster.call(tokyo, "drain")
     network.await_next_hops([paris])
-    with pytest.raises(LabError, match=f"no other node announces {PREFIXES[0]}"):
+    with pytest.raises(LabError, match=f"no other node is known to announce {PREFIXES[0]}"):
         cluster.call(paris, "drain")
     listener = listen(paris, family, port=25)
     client, server = connect(lab, family, port=25), accept(listener)
@@ -254,3 +257,46 @@ def test_the_example_for_frr(lab, paris, cluster):
     await_path(0)
     cluster.call(paris, "undrain")
     await_path(1)
+
+
+def test_no_drain_takes_the_last_route(lab, paris, tokyo, cluster, network):
+    def drain(node, *options):
+        with contextlib.suppress(LabError):
+            return cluster.call(node, "drain", *options)
+
+    with ThreadPoolExecutor() as pool:
+        assert not all(list(pool.map(drain, lab.nodes)))
+    for node in lab.nodes:
+        cluster.call(node, "undrain")
+    assert drain(paris, "--how", "prepend")
+    assert drain(tokyo, "--force")
+    assert not drain(paris, "--how", "withdraw")
+    cluster.call(paris, "undrain")
+    bgp.socket_of(paris).unlink()
+    await_routes(cluster, paris, problem="BIRD does not answer")
+    assert not drain(paris)
+    network.await_next_hops([paris])
+
+
+def test_a_slow_or_failing_command_is_not_taken_for_done(lab, paris, cluster):
+    calls, gate = paris.directory / "calls", paris.directory / "gate"
+    script = 'echo "$2 $3" >> "$0"; until [ -e "$1" ]; do sleep 0.01; done; [ ! -s "$1" ]'
+    command = json.dumps(["sh", "-c", script, str(calls), str(gate)])
+    cluster.more = {"cluster": f'[routing]\nmethod = "command"\ncommand = {command}\n'}
+    cluster.write_file()
+    gate.touch()
+    cluster.start("bpf", [paris])
+    cluster.call(paris, "drain", "--force")
+    gate.unlink()
+    control.ask(run_dir(paris), "undrain")
+    wait_until(lambda: calls.read_text().endswith(f"announce {PREFIXES[0]}\n"), "the command")
+    routes = control.ask(run_dir(paris), "drain", force=True)["routes"]
+    assert [route["state"] for route in routes] == [None, None]
+
+    gate.write_text("fail")
+    cluster.more = {}
+    cluster.write_file()
+    cluster.call(paris, "reload")
+    await_routes(cluster, paris, wanted="withdrawn", problem="exited with 1")
+    gate.write_text("")
+    wait_until(lambda: not cluster.status(paris)["routes"], "the withdrawal")

@@ -1,0 +1,66 @@
+"""The socket on which Prometheus finds the metrics, if the file names one."""
+
+import contextlib
+import socket
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import trio
+
+from anycastd.core.services import Address, endpoint
+from anycastd.datapath import network
+from anycastd.errors import Refusal
+
+End = tuple[Address, int]
+
+
+class Scrapes:
+    def __init__(self, end: End | None) -> None:
+        self._end, self._listener = end, _listen(end)
+        self._serving = trio.CancelScope()
+        self._turn = trio.Lock()
+
+    async def serve(self, status: Callable[[], Mapping[str, Any]]) -> None:
+        while True:
+            async with self._turn:
+                with self._serving:
+                    if self._listener:
+                        from anycastd.ops import metrics  # which most daemons need not load
+
+                        await metrics.serve(self._listener, status)
+                    await trio.sleep_forever()
+
+    async def move_to(self, end: End | None) -> None:
+        """If it raises, it is where it was. The old socket goes first: both may want one port."""
+        if end == self._end:
+            return
+        self._serving.cancel()
+        async with self._turn:
+            self._serving = trio.CancelScope()
+            if self._listener:
+                self._listener.close()
+            before, self._end, self._listener = self._end, None, None
+            try:
+                self._listener, self._end = _listen(end), end
+            except Refusal:
+                with contextlib.suppress(Refusal):
+                    self._listener, self._end = _listen(before), before
+                raise
+
+
+def _listen(end: End | None) -> socket.socket | None:
+    if not end:
+        return None
+    address, port = end
+    listener = socket.socket(network.SOCKET_FAMILIES[address.version])
+    network.allow_any_address(listener)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((str(address), port))
+        listener.listen()
+    except OSError as error:
+        listener.close()
+        raise Refusal(
+            f"Cannot offer metrics at {endpoint(*end)} ({error.strerror}): change `metrics`."
+        ) from None
+    return listener
