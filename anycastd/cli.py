@@ -81,6 +81,9 @@ def _show_routes(report: display.Report, as_json: bool) -> None:
         click.echo(json.dumps({name: report[name] for name in ("drain", "routes")}))
     else:
         click.echo(display.routes(report) or "The cluster file has no route to announce.")
+        for service in report["services"]:
+            if service["healthy"] is False:
+                click.echo(f"Service {service['name']} is unhealthy: {service['problem']}.")
 
 
 class _Commands(click.Group):
@@ -272,9 +275,12 @@ def drain(
         control.ask(run_dir, "drain", how=how, force=force)
         _show_routes(draining.await_routes(run_dir), as_json)
     last = None
-    for census in draining.count_down(run_dir, timeout) if wait else ():
-        if (line := json.dumps(census) if as_json else display.progress(census)) != last:
-            click.echo(last := line)
+    try:
+        for census in draining.count_down(run_dir, timeout) if wait else ():
+            if (line := json.dumps(census) if as_json else display.progress(census)) != last:
+                click.echo(last := line)
+    except KeyboardInterrupt:
+        raise Refusal("Stopped waiting. A drain holds until `anycastd undrain`.") from None
 
 
 @main.command()

@@ -60,7 +60,7 @@ def status(report: Report, before: Report | None = None, seconds: float = 1) -> 
     if report["drain"]:
         summary.append(("drained", f"yes ({report['drain']})"))
     if report["reload_error"]:
-        summary.append(("reload", "refused: " + " ".join(report["reload_error"].split())))
+        summary.append(("reload", "refused: " + textwrap.shorten(report["reload_error"], 200)))
     peers = [
         (p["name"], str(p["slot"]), p["address"], p["state"], p["problem"] or "")
         for p in report["peers"]
@@ -155,7 +155,8 @@ def capture(stories: Iterable[Report]) -> str:
     heading = ("BEGAN (UTC)", "CLIENT", "SERVICE", "HOME", "FORWARDED BY", "END")
     guessed = any(row[3].endswith("?") for row in rows)
     return _join(
-        _titled(heading, rows) or "The capture has no such connection to this file's services.",
+        _titled(heading, rows)
+        or "The capture has no such connection to this file's services. Is its snaplen 200?",
         "?: its handshake is missing, so this is only the range that it was in." * guessed,
     )
 

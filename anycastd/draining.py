@@ -24,7 +24,7 @@ def await_routes(run_dir: Path) -> Mapping[str, Any]:
         if time.monotonic() > deadline:
             why = wrong[0]["problem"] or "its checks have no verdict yet"
             raise Refusal(
-                f"The daemon keeps trying, but {wrong[0]['prefix']} has not moved. {why}."
+                f"The daemon goes on, but {wrong[0]['prefix']} is not seen to have moved. {why}."
             )
         time.sleep(_ROUTES_INTERVAL)
 

@@ -49,7 +49,8 @@ def tell(
         if not is_clients and not services.covers(segment.source, segment.source_port):
             continue
         ends = _ends(segment, is_clients)
-        if client not in (None, ends.client) or port not in (None, ends.client_port):
+        is_a_check = ends.client == ends.service and client is None
+        if is_a_check or client not in (None, ends.client) or port not in (None, ends.client_port):
             continue
         story, opens = latest.get(ends), is_clients and segment.flags & (SYN | ACK) == SYN
         if story is None or (opens and story.client_isn != segment.seq):

@@ -84,7 +84,7 @@ class _Reader(Reader):
             if any(
                 {"check", "announce", "drain"} & table.good.keys() for table in services + nodes
             ):
-                self.warnings.append("There is no [routing], so nothing is announced or withdrawn.")
+                self.warnings.append("There is no [routing], so anycastd moves no route.")
             return None
         table = self.single("routing", written)
         method = table.good.get("method")

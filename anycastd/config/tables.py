@@ -108,7 +108,10 @@ def read_document(path: Path) -> dict[str, Any]:
         mistake = f"it is not valid TOML: {error}"
         if place := re.search(r"at line (\d+)", mistake):
             # In ASCII, to show up what only looks like a space or a quote.
-            mistake += ": " + ascii(text.split("\n")[int(place[1]) - 1][:80])
+            written = text.split("\n")[int(place[1]) - 1][:80]
+            mistake += ": " + ascii(written)
+            if not written.isascii():
+                mistake += "; retype it with plain quotes and spaces"
         raise ConfigError(path, [mistake]) from None
 
 
@@ -154,7 +157,10 @@ class Reader:
         place = place or _heading(kind)
         if isinstance(written, dict):
             return self.table(kind, place, written)
-        self.mistakes.append(f"{place}: write it once, as {_heading(kind)} with single brackets")
+        form = f"once, as {_heading(kind)} with single brackets"
+        if kind == "service.check" and not isinstance(written, list):
+            form = 'as a table, as in check = { type = "http" }'
+        self.mistakes.append(f"{place}: write it {form}")
         return Table(place, bad=set(_KEYS[kind]))
 
     def tables(self, kind: str, written: object) -> list[Table]:

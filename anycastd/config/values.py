@@ -167,6 +167,8 @@ def announcement(value: object) -> Prefix | None:
 
 
 def method(value: object) -> str:
+    if text(value).lower() == "frr":
+        raise ValueError('for FRR write "command", with what `anycastd example frr` prints')
     return _one_of(["bird", "command"], value)
 
 
@@ -234,7 +236,7 @@ def address_and_port(value: object) -> tuple[Address, int | None]:
         result = ipaddress.ip_address(host)
     except ValueError:
         raise ValueError(
-            f'{show(value)} is no IP address with a port: write one as in "192.0.2.1:80" or '
+            f'{show(value)} is no IP address: write one as in "192.0.2.1", "192.0.2.1:80" or '
             '"[2001:db8::1]:80"'
         ) from None
     mapped = result.ipv4_mapped if result.version == 6 else None

@@ -85,7 +85,10 @@ async def _judge(
         if not listed.search(await _ask(stream, f"show route {prefix}")):
             why = f"has not learned it: {_INCLUDE}"
         elif sessions:
-            why = "exports it to nobody: call anycastd_export() in a session's export filter"
+            why = (
+                f"exports it to none of the sessions that are up ({', '.join(sessions)}): "
+                "bring the right one up, or call anycastd_export() in its export filter"
+            )
         else:
             why = _NO_SESSION
         return Outcome(Stance.WITHDRAWN, (), f"BIRD {why}")

@@ -1,5 +1,6 @@
 """Runs the health checks, and keeps each route as they and the drain want it."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Collection, Mapping
@@ -128,6 +129,9 @@ class Keeper:
             speaker = (
                 Bird(routing.bird_socket) if routing.method == "bird" else Hook(routing.command)
             )
+        else:
+            # Every node has the same file, so withdrawing would take the service down everywhere.
+            self._leftovers = await self._unkept()
         self._hurry()
         logged: dict[Prefix, Outcome] = {}
         applied: Mapping[Prefix, Stance | None] = {}
@@ -160,14 +164,22 @@ class Keeper:
             with trio.move_on_after(_EAGER if is_settling else _STEADY):
                 await self._wake.wait()
 
+    async def _unkept(self) -> dict[Prefix, Outcome]:
+        prefixes = list(map(ip_network, self._record.hooked))
+        with contextlib.suppress(OSError):
+            prefixes += await trio.to_thread.run_sync(kernel_table.read)
+        problem = "without [routing] it stays as it was: `anycastd teardown` withdraws it"
+        return dict.fromkeys(prefixes, Outcome(problem=problem))
+
     async def _settle_accounts(self, wanted: Collection[Prefix]) -> None:
         """Withdraws what an earlier file had announced, and notes what a command now may."""
         routing, record = self.routing, self._record
-        method = routing and routing.method
-        if method != "bird" and self._may_have_table:
+        if not routing:
+            return
+        if routing.method != "bird" and self._may_have_table:
             await trio.to_thread.run_sync(kernel_table.write, {})
-        self._may_have_table = method == "bird"
-        command = list(routing.command) if routing else []
+        self._may_have_table = routing.method == "bird"
+        command = list(routing.command)
         hooked = dict.fromkeys(map(str, wanted), command) if command else {}
         leftovers = {}
         for prefix, earlier in record.hooked.items():

@@ -140,7 +140,7 @@ def test_a_drain_is_refused_while_a_peer_could_not_pass_connections_on(
 @pytest.mark.parametrize(
     ("old", "new", "how", "problem"),
     [
-        ("if anycastd_export(64512) then accept; reject;", "reject;", None, "exports it to nobody"),
+        ("if anycastd_export(64512) then accept; reject;", "reject;", None, "exports it to none"),
         ("kernel table 7473", "kernel table 7474", None, "has not learned it"),
         ("if anycastd_export(64512) then accept; reject;", "accept;", "prepend", "not prepend"),
         (
@@ -294,9 +294,33 @@ def test_a_slow_or_failing_command_is_not_taken_for_done(lab, paris, cluster):
     assert [route["state"] for route in routes] == [None, None]
 
     gate.write_text("fail")
-    cluster.more = {}
+    cluster.more["service"] = "announce = false\n"
     cluster.write_file()
     cluster.call(paris, "reload")
     await_routes(cluster, paris, wanted="withdrawn", problem="exited with 1")
     gate.write_text("")
     wait_until(lambda: not cluster.status(paris)["routes"], "the withdrawal")
+
+
+def test_taking_routing_out_of_the_file_moves_no_route(lab, paris, tokyo, cluster, network):
+    cluster.more = {}
+    cluster.write_file()
+    cluster.call(paris, "reload")
+    await_routes(cluster, paris, problem="stays as it was")
+    assert network.next_hops(4) == {"paris", "tokyo"}
+    cluster.teardown(paris)
+    network.await_next_hops([tokyo])
+
+
+def test_a_node_that_hears_its_own_prefix_comes_back(lab, paris, cluster, network):
+    for host, old, new in (
+        (paris, "import none;", "import all;"),
+        (lab.router, "export none;", "export filter { bgp_path.delete(64512); accept; };"),
+    ):
+        file = host.directory / "bird.conf"
+        file.write_text(file.read_text().replace(old, new))
+        network.ask(host, "configure")
+    cluster.call(paris, "drain")
+    wait_until(lambda: network.ask(paris, "show route").count("AS64500") == 2, "the neighbour's")
+    cluster.call(paris, "undrain")
+    network.await_next_hops(lab.nodes)
