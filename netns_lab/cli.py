@@ -200,7 +200,7 @@ def run(
     failed = [name for name, outcomes in results.items() if any(o.complaint for o in outcomes)]
     if failed:
         raise click.ClickException(f"Did not hold: {', '.join(failed)}.")
-    console.print(f"Held: {', '.join(names)}.", style="bold green")
+    console.print(f"Held: {', '.join(names)}.", style="bold green", soft_wrap=True)
 
 
 def _play(

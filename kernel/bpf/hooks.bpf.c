@@ -33,8 +33,19 @@ static __always_inline __u32 family_to_handle(struct __sk_buff *skb)
 	return family_of(skb->protocol);
 }
 
-static __always_inline int queue(struct __sk_buff *skb, __u32 mark)
+/* Such as br_netfilter's note that a packet has been through prerouting, and is to skip it. */
+static __always_inline bool has_extensions(struct __sk_buff *skb)
 {
+	struct sk_buff *kernel = kernel_skb(skb);
+
+	return bpf_core_field_exists(kernel->active_extensions) && kernel->active_extensions;
+}
+
+static __always_inline int queue(struct __sk_buff *skb, const struct segment *seg, __u32 mark)
+{
+	/* A lap takes them off. */
+	if (has_extensions(skb) && !(lap_of(skb) & LAP_COUNT))
+		return try_later(skb, seg, DROPPED_KERNEL_ERROR);
 	skb->mark = mark;
 	/* If a reload of the firewall has taken our rule away, TCP and routing ignore it. */
 	return bpf_skb_change_type(skb, PACKET_BROADCAST) ? drop(DROPPED_KERNEL_ERROR) :
@@ -44,7 +55,7 @@ static __always_inline int queue(struct __sk_buff *skb, __u32 mark)
 static __always_inline int queue_within_limit(struct __sk_buff *skb, const struct segment *seg,
 					      __u32 mark)
 {
-	return may_trouble_daemon(&seg->flow) ? queue(skb, mark) : drop(DROPPED_OVER_LIMIT);
+	return may_trouble_daemon(&seg->flow) ? queue(skb, seg, mark) : drop(DROPPED_OVER_LIMIT);
 }
 
 /* No node has it, but NAT here may only have forgotten it. See `release_key` in flows.py. */
@@ -110,7 +121,7 @@ __noinline int divert(struct __sk_buff *skb, const struct segment *seg, __u32 wa
 			skb, seg, MARK_ASK | MARK_TRANSLATED * is_relayed(&seg->flow, RELAY_TRACKED));
 	/* Before the queue, conntrack would hold a fragment until the others have come here too. */
 	if (settings.daemon_forwards && !seg->fragment)
-		return queue(skb, MARK_FORWARD | slot);
+		return queue(skb, seg, MARK_FORWARD | slot);
 	/* The daemon cuts it down, and tells the client. */
 	if (way & WAY_TOO_NARROW || is_too_big_for(skb, seg, peer))
 		return queue_within_limit(skb, seg, MARK_FORWARD | slot);

@@ -64,6 +64,7 @@ struct sk_buff {
 	struct net_device *dev;
 	struct sock *sk;
 	unsigned long _nfct;
+	__u8 active_extensions;
 	__u8 ip_summed : 2;
 };
 

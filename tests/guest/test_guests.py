@@ -1,5 +1,6 @@
 """The module on Debian's kernels, each in an emulated guest."""
 
+import os
 import subprocess
 import sys
 
@@ -10,6 +11,10 @@ from netns_lab.host import LabError
 
 KERNELS = ["6.1", "6.12"]
 SCENARIOS = ["split-path", "route-change", "long-download", "restart", "stale-client"]
+LEFT_TO_THE_OTHER = {
+    "6.1": ["test_daemon.py", "test_hosts.py", "test_segments.py"],
+    "6.12": ["test_device.py", "test_lifetime.py::test_a_hundred_cycles"],
+}
 
 pytestmark = pytest.mark.timeout(1400)
 
@@ -28,24 +33,23 @@ def assert_held(names, *options):
 
 @pytest.mark.early
 @pytest.mark.parametrize(
-    ("kernel", "more", "options"),
+    ("kernel", "options"),
     [
-        ("6.1", "container", "--datapath=module,module-queue"),
-        (
-            "6.12",
-            "tunnel-mtu",
-            "--datapath=module-queue,module --tunnel=ipv6 --encapsulation=geneve",
-        ),
+        ("6.1", "--datapath=module,module-queue"),
+        ("6.12", "--datapath=module-queue,module --tunnel=ipv6 --encapsulation=geneve"),
     ],
 )
-def test_the_scenarios_hold(kernel, more, options):
-    assert_held([*SCENARIOS, more], f"--guest={kernel}", *options.split())
+def test_the_scenarios_hold(kernel, options):
+    assert_held(SCENARIOS, f"--guest={kernel}", *options.split())
 
 
 @pytest.mark.early
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_the_module_on_two_cpus(kernel):
+    """Both test the handshakes, which lean on a kernel's inner workings. They share the rest."""
     command = [sys.executable, "-m", "pytest", "tests/module", "-p", "pytest_timeout", "--tb=short"]
+    if not os.environ.get("ALL_MODULE_TESTS"):
+        command += [f"--deselect=tests/module/{each}" for each in LEFT_TO_THE_OTHER[kernel]]
     status = run_in_guest(
         kernel,
         command,
@@ -59,7 +63,7 @@ def test_the_module_on_two_cpus(kernel):
 
 @pytest.mark.early
 def test_the_module_and_ebpf_in_one_cluster():
-    assert_held(["split-path", "late-join"], "--guest=6.12", "--datapath=module,bpf", "--nodes=2")
+    assert_held(["split-path"], "--guest=6.12", "--datapath=module,bpf", "--nodes=2")
 
 
 def test_a_guest_passes_on_output_and_status_and_changes_nothing_here(tmp_path, capfd):

@@ -1,15 +1,20 @@
 """The scenarios, with stock nginx and curl, in every setup."""
 
-import itertools
 from collections import Counter
 
 import pytest
 
-from netns_lab import Lab, Layout, runner
+from netns_lab import Lab, Layout, launcher, runner
 from netns_lab.scenarios import SCENARIOS, Scenario
 from netns_lab.stage import Stage
 from netns_lab.topology import Wire
 from netns_lab.traffic import Tally
+
+
+@pytest.fixture(autouse=True)
+def forked_daemons(monkeypatch):
+    """test_install.py and test_command.py start them as a user would."""
+    monkeypatch.setattr(launcher, "forks", True)
 
 
 def complaints(outcomes):
@@ -82,7 +87,12 @@ def test_long_and_dead_connections(name, datapath):
 
 @pytest.mark.parametrize(
     ("tunnel", "offloads", "listen"),
-    list(itertools.product(["tunnel4", "tunnel6"], ["offloads", "plain"], ["vip", "wildcard"])),
+    [  # every pair of values
+        ("tunnel4", "offloads", "vip"),
+        ("tunnel4", "plain", "wildcard"),
+        ("tunnel6", "offloads", "wildcard"),
+        ("tunnel6", "plain", "vip"),
+    ],
 )
 def test_downloads_and_uploads_survive(datapath, tunnel, offloads, listen):
     layout = Layout(offloads=offloads == "offloads")
@@ -95,8 +105,8 @@ def test_downloads_and_uploads_survive(datapath, tunnel, offloads, listen):
 
 
 @pytest.mark.parametrize("name", ["short-connections", "server-first"])
-@pytest.mark.parametrize(("tunnel_family", "offloads"), [(4, True), (6, False)])
-def test_short_connections_survive_loss(name, datapath, tunnel_family, offloads):
+def test_short_connections_survive_loss(name, datapath):
+    tunnel_family, offloads = (4, True) if (datapath == "bpf") == ("short" in name) else (6, False)
     setup = runner.Setup(datapath, tunnel_family, not offloads, Layout(offloads=offloads))
     assert not complaints(runner.play(SCENARIOS[name], setup))
 

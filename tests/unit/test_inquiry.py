@@ -45,7 +45,10 @@ def test_one_batch_goes_to_every_peer_that_is_not_down_and_all_must_say_no():
     assert desk.submit(dead, live, stray(2, ack=200)) == []
     [ask] = desk.advance()
     assert (ask.slots, ask.questions) == ((1, 3), (dead.question, live.question))
-    assert desk.answer(1, ask, False, True) == [Offer(1, b"0:2:100"), Offer(1, b"0:2:200")]
+    assert desk.answer(1, ask, False, True) == [
+        Offer(1, b"0:2:100", True),
+        Offer(1, b"0:2:200", True),
+    ]
     assert desk.answer(1, ask, False, False) == desk.answer(2, ask, False, False) == []
     assert desk.answer(3, ask, False, True) == [Denied((dead,))]
     assert desk.inquiry.deadline == float("inf")
@@ -110,7 +113,7 @@ def test_a_bare_reset_goes_to_all_who_have_its_ports():
     desk.submit(reset)
     [ask] = desk.advance()
     for slot in (1, 2):
-        assert desk.answer(slot, ask, True) == [Offer(slot, reset.packet)]
+        assert desk.answer(slot, ask, True) == [Offer(slot, reset.packet, True)]
 
 
 def test_the_budgets():
@@ -141,7 +144,7 @@ def test_the_bounds_on_what_is_kept():
     assert desk.counters["dropped_kept_full"] == 35
     [ask] = desk.advance()
     assert desk.answer(1, ask, True) == [
-        Offer(1, stray(ack=n).packet) for n in (0, *range(36, 100))
+        Offer(1, stray(ack=n).packet, True) for n in (0, *range(36, 100))
     ]
 
     desk.submit(*(stray(port, ack) for port in range(200) for ack in range(50)))
