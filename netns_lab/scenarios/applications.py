@@ -1,5 +1,6 @@
 """Stock servers and their stock clients."""
 
+import dataclasses
 import functools
 import secrets
 import subprocess
@@ -70,13 +71,13 @@ def applications(stage: Stage) -> Iterator[Tally]:
     ):
         # So few packets may all reach one node by chance.
         count = 3 * _COUNT if exchange is dig else _COUNT
-        yield Tally.of_all(
-            what,
-            [
-                traffic.repeat(lab, what, count, functools.partial(exchange, family))
-                for family in FAMILIES
-            ],
-        )
+        tallies = [
+            traffic.repeat(lab, what, count, functools.partial(exchange, family))
+            for family in FAMILIES
+        ]
+        # These servers close first. A segment that its retransmission has overtaken then draws an
+        # ACK from TIME_WAIT, which the client, having no socket left, resets.
+        yield dataclasses.replace(Tally.of_all(what, tallies), allows_resets=exchange is not dig)
 
 
 def _output(lab: Lab, program: str, *arguments: str | Path, data: bytes = b"") -> bytes:

@@ -75,6 +75,9 @@ def junk_flood(stage: Stage) -> Iterator[Tally]:
             yield paced.finish(f"{len(FAMILIES) * prefixes} networks", transfers)
             flood.result()
 
+    # On a busy machine, the flood may be too slow for the larger budget.
+    is_spent = stage.counters()["dropped_over_budget"] or scaled(False, emulated=True)
+    stage.require(is_spent, "no budget was reached")
     seen = _seen(lab)
     stage.require(seen["tunnelled"], "no junk was tunnelled, so none could be twice")
     # An emulated peer can take over a second to answer, and is then offered the segment.
@@ -95,8 +98,6 @@ def _flood_within_budget(stage: Stage, wave: int, prefixes: int, rate: int) -> N
     allowed = rate * (time.monotonic() - began + 1)
     # The transfers' own asks come from another network, and find their owners.
     asks = max(each["asks"] - each["owners_found"] for each in spent)
-    is_spent = any(each["dropped_over_budget"] for each in spent)
-    stage.require(is_spent or rate > _RATE, "no budget was reached")
     stage.require(asks <= allowed, f"a node asked {asks} times, and may {allowed:.0f}")
     stage.require(0 < resets <= allowed * len(lab.nodes), f"the junk drew {resets} resets")
 

@@ -253,7 +253,7 @@ def test_the_example_for_frr(lab, paris, cluster):
     await_path(1)
     cluster.call(paris, "drain", "--force", "--how", "prepend")
     await_path(4)
-    cluster.call(paris, "drain", "--how", "withdraw")
+    cluster.call(paris, "drain", "--force", "--how", "withdraw")
     await_path(0)
     cluster.call(paris, "undrain")
     await_path(1)
