@@ -14,7 +14,8 @@ demo: setup
 test: setup guest-packages application-packages
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup $(PYTEST_ARGS)
 
-bench: setup
+bench: setup application-packages
+	$(BIN)/anycast-lab bench
 	$(BIN)/python benchmarks/resync.py
 
 lint: setup
@@ -46,4 +47,4 @@ $(HOOKS): $(wildcard kernel/bpf/*) scripts/build_hook.py .venv/installed
 	$(BIN)/python scripts/build_hook.py
 
 clean:
-	rm -rf .venv dist $(HOOKS) .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv dist $(HOOKS) netns_lab/bench/*.o .hypothesis .mypy_cache .pytest_cache .ruff_cache

@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 from rich import box
@@ -21,7 +21,7 @@ from rich.console import Console
 from rich.table import Table
 
 from anycastd.datapath import NAMES
-from netns_lab import launcher, product, runner, scale, servers, traffic, workspace
+from netns_lab import bench, launcher, product, runner, scale, servers, traffic, workspace
 from netns_lab.host import LabError, tool
 from netns_lab.scenarios import SCENARIOS
 from netns_lab.stage import Dice
@@ -30,7 +30,12 @@ from netns_lab.topology import VIP, Lab, Layout
 _name_option = click.option(
     "--name", default="default", show_default=True, help="Tells labs apart that are up at once."
 )
-
+_guest_option = click.option(
+    "--guest",
+    metavar="KERNEL",
+    help="Run them in an emulated guest with this series of Debian's Linux, such as 6.1 or 6.12, "
+    "and the module loaded.",
+)
 
 _DATAPATHS = ("auto", *NAMES)
 
@@ -43,7 +48,7 @@ def _check_datapaths(_context: click.Context, _option: click.Parameter, value: s
 
 
 def _setup_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command one argument, `setup`, for all of these."""
+    """Gives the command one argument, `setup`, for these and for any of `_shape_options`."""
 
     @click.option(
         "--datapath",
@@ -58,17 +63,10 @@ def _setup_options(command: Callable[..., None]) -> Callable[..., None]:
         type=click.Choice(["ipv4", "ipv6"]),
         default="ipv4",
         show_default=True,
-        help="The family of the nodes' addresses. Clients always use both.",
+        help="The family of the nodes' addresses. Clients use both, but in `bench` only this.",
     )
     @click.option(
         "--encapsulation", type=click.Choice(["gre", "geneve"]), default="gre", show_default=True
-    )
-    @click.option(
-        "--listen",
-        type=click.Choice(["vip", "wildcard"]),
-        default="vip",
-        show_default=True,
-        help="What nginx is bound to.",
     )
     @click.option(
         "--offloads/--no-offloads",
@@ -76,15 +74,14 @@ def _setup_options(command: Callable[..., None]) -> Callable[..., None]:
         show_default=True,
         help="Segmentation and checksum offloads on every link.",
     )
-    @click.option("--nodes", type=click.IntRange(2, 200), default=3, show_default=True)
     @functools.wraps(command)
     def wrapper(
         datapath: str,
         tunnel: str,
         encapsulation: str,
-        listen: str,
         offloads: bool,
-        nodes: int,
+        listen: str = "vip",
+        nodes: int = Layout.nodes,
         **rest: Any,
     ) -> None:
         if datapath.count(",") >= nodes:
@@ -94,6 +91,20 @@ def _setup_options(command: Callable[..., None]) -> Callable[..., None]:
         command(setup=setup, **rest)
 
     return wrapper
+
+
+def _shape_options(command: Callable[..., None]) -> Callable[..., None]:
+    listen = click.option(
+        "--listen",
+        type=click.Choice(["vip", "wildcard"]),
+        default="vip",
+        show_default=True,
+        help="What nginx is bound to.",
+    )
+    nodes = click.option(
+        "--nodes", type=click.IntRange(2, 200), default=Layout.nodes, show_default=True
+    )
+    return listen(nodes(command))
 
 
 class _Commands(click.Group):
@@ -137,12 +148,7 @@ def list_scenarios() -> None:
 @click.argument(
     "names", metavar="SCENARIO...", nargs=-1, required=True, type=click.Choice(SCENARIOS)
 )
-@click.option(
-    "--guest",
-    metavar="KERNEL",
-    help="Run them in an emulated guest with this series of Debian's Linux, such as 6.1 or 6.12, "
-    "and the module loaded.",
-)
+@_guest_option
 @click.option(
     "--report",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
@@ -161,6 +167,7 @@ def list_scenarios() -> None:
     type=click.IntRange(100, 10_000_000),
     help="That chaos makes.  [default: 10000, and 500 in a guest]",
 )
+@_shape_options
 @_setup_options
 def run(
     names: tuple[str, ...],
@@ -179,14 +186,14 @@ def run(
         tool(name)
     if guest is not None and (report or pcap):
         raise click.UsageError("A guest cannot write files: leave out --report and --pcap.")
-    if report and not report.absolute().parent.is_dir():
-        raise click.BadParameter(f"there is no directory {report.parent}.", param_hint="--report")
+    _require_directory(report, "--report")
     if guest is not None:
-        from netns_lab.guest.machine import run_in_guest
-
-        command = [sys.executable, "-P", "-m", "netns_lab", "run", *names, *_as_options(setup)]
-        command += [f"--seed={seed}", *([f"--connections={connections}"] if connections else [])]
-        sys.exit(run_in_guest(guest, command))
+        shape = [
+            f"--listen={'wildcard' if setup.wildcard else 'vip'}",
+            f"--nodes={setup.layout.nodes}",
+        ]
+        dice = [f"--seed={seed}", *([f"--connections={connections}"] if connections else [])]
+        _leave_to_guest(guest, setup, "run", *names, *shape, *dice)
     setup = dataclasses.replace(setup, dice=Dice(seed, connections or Dice.connections))
     console = Console(highlight=False, markup=False)
     with tempfile.TemporaryDirectory(prefix="anycast-lab-") as scratch:
@@ -223,15 +230,21 @@ def _play(
     return outcomes
 
 
-def _as_options(setup: runner.Setup) -> list[str]:
-    return [
+def _require_directory(file: Path | None, option: str) -> None:
+    if file and not file.absolute().parent.is_dir():
+        raise click.BadParameter(f"there is no directory {file.parent}.", param_hint=option)
+
+
+def _leave_to_guest(series: str, setup: runner.Setup, *arguments: str) -> NoReturn:
+    from netns_lab.guest.machine import run_in_guest
+
+    options = [
         f"--datapath={setup.datapath}",
         f"--tunnel=ipv{setup.tunnel_family}",
         f"--encapsulation={setup.encapsulation}",
-        f"--listen={'wildcard' if setup.wildcard else 'vip'}",
         "--offloads" if setup.layout.offloads else "--no-offloads",
-        f"--nodes={setup.layout.nodes}",
     ]
+    sys.exit(run_in_guest(series, [sys.executable, "-P", "-m", "netns_lab", *arguments, *options]))
 
 
 @contextlib.contextmanager
@@ -267,9 +280,46 @@ def _tabulate(outcomes: list[runner.Outcome], control: str) -> Table:
     return table
 
 
+@main.command("bench", epilog=bench.describe_parts())
+@click.argument("parts", metavar="[PART]...", nargs=-1, type=click.Choice(bench.PARTS))
+@click.option(
+    "--rounds",
+    type=click.IntRange(1, 1000),
+    default=101,
+    show_default=True,
+    help="Of each comparison. More resolve a smaller difference.",
+)
+@click.option(
+    "--chart",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    metavar="FILE.svg",
+    help="Draw the figures too.",
+)
+@_guest_option
+@_setup_options
+def benchmark(
+    parts: tuple[str, ...], rounds: int, chart: Path | None, guest: str | None, setup: runner.Setup
+) -> None:
+    """Measure what anycastd costs: these parts, or all that the datapath has.
+
+    It wants an idle machine. A missed target is marked, and does not change the exit status.
+    """
+    if "," in str(setup.datapath):
+        raise click.BadParameter("a benchmark takes only one.", param_hint="--datapath")
+    if guest is not None and chart:
+        raise click.UsageError("A guest cannot write files: leave out --chart.")
+    _require_directory(chart, "--chart")
+    if guest is not None:
+        _leave_to_guest(guest, setup, "bench", *parts, f"--rounds={rounds}")
+    from netns_lab.bench import runs
+
+    runs.run(parts, setup, rounds, chart)
+
+
 @main.command()
 @_name_option
 @click.option("--stock", is_flag=True, help="Do not start anycastd.")
+@_shape_options
 @_setup_options
 def up(name: str, stock: bool, setup: runner.Setup) -> None:
     """Build a lab whose router sprays, and keep it to explore."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib.util
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ NAMESPACES = Path("/run/netns")
 
 _CLONE_NEWNET = 0x40000000
 _PACKAGES = {
+    "ab": "apache2-utils",
     "bird": "bird2",
     "birdc": "bird2",
     "busybox": "busybox-static",
@@ -47,6 +49,11 @@ def tool(name: str) -> str:
     if path := shutil.which(name, path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"):
         return path
     raise LabError(f"The lab needs {name}: install it (apt install {_PACKAGES.get(name, name)}).")
+
+
+def require_netfilterqueue() -> None:
+    if not importlib.util.find_spec("netfilterqueue"):
+        raise LabError("The lab needs netfilterqueue for this: pip install netfilterqueue.")
 
 
 def run(*command: str | Path, stdin: str = "", cwd: Path | None = None, timeout: float = 60) -> str:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from anycastd.core.headers import checksum
+from netns_lab.host import require_netfilterqueue
 from netns_lab.topology import SOCKET_FAMILY, Lab
 
 _QUEUE = 1
@@ -30,6 +31,7 @@ Handler = Callable[[bytes], float | list[bytes]]
 @contextlib.contextmanager
 def meddling(lab: Lab, handler: Handler, *matches: str, hook: str = "forward") -> Iterator[None]:
     """The matches are nftables'. Packets sent in place of others go as the route then leads."""
+    require_netfilterqueue()
     from netfilterqueue import NetfilterQueue
 
     rule = ["POSTROUTING", "-t", "mangle", "-m", "mark", "--mark", f"{_CHOSEN}/{_CHOSEN}"]

@@ -132,13 +132,16 @@ class Cluster:
             total += Counter(self.status(node)["counters"])
         return total
 
+    def pid(self, node: Host) -> int:
+        return self._daemons[node].pid
+
     def memory(self, node: Host) -> int:
         """The daemon's resident bytes."""
-        pages = Path(f"/proc/{self._daemons[node].pid}/statm").read_text().split()[1]
+        pages = Path(f"/proc/{self.pid(node)}/statm").read_text().split()[1]
         return int(pages) * resource.getpagesize()
 
     def descriptors(self, node: Host) -> int:
-        return len(list(Path(f"/proc/{self._daemons[node].pid}/fd").iterdir()))
+        return len(list(Path(f"/proc/{self.pid(node)}/fd").iterdir()))
 
     def log(self, node: Host) -> str:
         return (node.directory / "anycastd.log").read_text()

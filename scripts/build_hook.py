@@ -9,8 +9,10 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-SOURCE = "kernel/bpf/hooks.bpf.c"
-OBJECT = "anycastd/datapath/hooks.bpf.o"
+OBJECTS = {
+    "kernel/bpf/hooks.bpf.c": "anycastd/datapath/hooks.bpf.o",
+    "kernel/bpf/harness.bpf.c": "netns_lab/bench/harness.bpf.o",
+}
 FLAGS = [
     *("-target", "bpfel", "-mcpu=v3", "-O2", "-g", "-fno-strict-aliasing"),
     *("-Wall", "-Wextra", "-Werror"),
@@ -27,14 +29,15 @@ def compile_hooks(root: Path) -> None:
             "Building anycast-tcp needs clang and libbpf's headers: "
             "install them (apt install clang libbpf-dev) and try again."
         )
-    subprocess.run([clang, *FLAGS, "-c", SOURCE, "-o", OBJECT], cwd=root, check=True)
+    for source, made in OBJECTS.items():
+        subprocess.run([clang, *FLAGS, "-c", source, "-o", made], cwd=root, check=True)
 
 
 class CompileHooks(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         compile_hooks(Path(self.root))
         if version != "editable":
-            build_data["artifacts"].append(OBJECT)
+            build_data["artifacts"].extend(OBJECTS.values())
             # The GPL wants the source to travel with the object.
             build_data["force_include"][f"{self.root}/kernel"] = "anycastd/kernel"
 

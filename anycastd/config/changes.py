@@ -26,7 +26,7 @@ def differences(old: Config, new: Config) -> list[str]:
 def for_homing(config: Config) -> object:
     """As much of it as the hooks and the peers depend on."""
     return (
-        {(node.name, node.slot, node.address, node.bind) for node in config.nodes},
+        {(node.name, node.slot, node.address, node.bind, node.xdp) for node in config.nodes},
         {(service.prefix, service.ports) for service in config.services},
         dataclasses.replace(config, nodes=(), services=(), metrics=None, routing=None, warnings=()),
     )

@@ -15,6 +15,7 @@ class Node:
     slot: int
     address: Address
     bind: Address | None = None
+    xdp: tuple[str, ...] = ()  # names of interfaces
     # In place of the cluster's own.
     metrics: tuple[Address, int] | None = None
     drain: str | None = None

@@ -58,6 +58,7 @@ _KEYS: Mapping[str, Mapping[str, Callable[[object], object]]] = {
         "slot": values.slot,
         "address": values.address,
         "bind": values.address,
+        "xdp": values.interfaces,
         "metrics": values.listener,
         "drain": values.drain,
         "bird_socket": values.text,

@@ -16,6 +16,7 @@ from anycastd.core.tunnel import HEADER_LENGTHS
 METRICS_PORT = 9473
 
 _MAX_NAME_LENGTH = 63
+_MAX_INTERFACE_BYTES = 15
 _LEAST_CHECK_SECONDS = 0.05
 _SHELL_WORDS = {"|", "||", "&&", ";", ">", "<", "2>&1", ">/dev/null"}
 
@@ -38,6 +39,14 @@ def name(value: object) -> str:
     if len(result := text(value)) > _MAX_NAME_LENGTH:
         raise ValueError(f"a name has at most {_MAX_NAME_LENGTH} characters")
     return result
+
+
+def interfaces(value: object) -> tuple[str, ...]:
+    names = [text(each) for each in (value if isinstance(value, list) else [value])]
+    for each in names:
+        if re.search(r"[\s/:,]", each) or len(each.encode()) > _MAX_INTERFACE_BYTES:
+            raise ValueError(f'{show(each)} names no interface: write a list like ["eth0", "eth1"]')
+    return tuple(dict.fromkeys(names))
 
 
 def whole_number(value: object, least: int, most: int) -> int:

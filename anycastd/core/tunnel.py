@@ -1,5 +1,6 @@
 """The packets that one node sends to another, in either encapsulation."""
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from anycastd.core.segment import (
     parse_segment,
 )
 
-# netfilterqueue copies no more of a packet than this. Every datapath keeps segments below it,
+# The queue copies no more of a packet than this. Every datapath keeps segments below it,
 # because the node that forwards may run another datapath than the one that sent the SYN-ACK.
 MAX_INNER_LENGTH = 4016
 HEADER_LENGTHS = {"gre": gre.HEADER_LENGTH, "geneve": geneve.HEADER_LENGTH}
@@ -22,6 +23,7 @@ _ETHERTYPES = {4: 0x0800, 6: 0x86DD}
 _ETHERTYPE_PROBE = 0x88B5  # which IEEE 802 leaves to local use
 _PROBE_QUESTION, _PROBE_ANSWER = 1, b"\2"
 _LEAST_MSS = 48  # that Linux sends with
+_MAX_KEPT_HEADERS = 4096
 
 
 class End(NamedTuple):
@@ -73,12 +75,13 @@ class Tunnel:
         self._geneve_key = geneve.derive_key(secret)
         self._local = local
         self._port = geneve_port
+        self._gre_headers = functools.lru_cache(_MAX_KEPT_HEADERS)(self._make_gre_headers)
 
     def wrap(self, packet: bytes, peer: End, *, offered: bool = False) -> bytes:
         """May raise BadPacket."""
         ethertype = _ETHERTYPES[packet[0] >> 4]
         if self._is_gre:
-            return self._in_gre(packet, ethertype, peer, offered)
+            return self._gre_headers(len(packet), ethertype, peer.address, offered) + packet
         if segment := parse_segment(packet):
             contents = geneve.Contents(flow_of(segment), segment.ack or 0, offered)
         else:  # a later fragment
@@ -90,13 +93,13 @@ class Tunnel:
         body = bytes([_PROBE_QUESTION, padded_to is not None])
         body = body.ljust((padded_to or 0) - self.overhead, b"\0")
         if self._is_gre:
-            return self._in_gre(body, _ETHERTYPE_PROBE, peer, False)
+            return self._gre_headers(len(body), _ETHERTYPE_PROBE, peer.address, False) + body
         contents = geneve.Contents(probe_kind=_PROBE_QUESTION)
         return self._in_geneve(body, _ETHERTYPE_PROBE, peer, contents)
 
-    def _in_gre(self, body: bytes, ethertype: int, peer: End, offered: bool) -> bytes:
-        header = gre.header(ethertype, self._gre_key | gre.OFFERED * offered)
-        return headers.wrap(header + body, gre.PROTOCOL, self._local.address, peer.address)
+    def _make_gre_headers(self, length: int, ethertype: int, peer: bytes, offered: bool) -> bytes:
+        payload = gre.header(ethertype, self._gre_key | gre.OFFERED * offered) + bytes(length)
+        return headers.wrap(payload, gre.PROTOCOL, self._local.address, peer)[: self.overhead]
 
     def _in_geneve(
         self, body: bytes, ethertype: int, peer: End, contents: geneve.Contents

@@ -29,6 +29,7 @@ from anycastd.datapath.nfqueue import StrayQueue
 from anycastd.datapath.programs import Programs
 from anycastd.datapath.sender import Sender
 from anycastd.datapath.strays import StrayTaker
+from anycastd.datapath.xdp import XdpStage
 from anycastd.errors import Refusal, Unsupported
 
 log = logging.getLogger(__name__)
@@ -67,6 +68,7 @@ class BpfDatapath:
             # A kernel may have conntrack and yet not offer it to eBPF.
             self._has_conntrack = False
             self._programs = load(has_conntrack=False)
+        self._xdp = XdpStage(self._programs.xdp, role.node.xdp)
         self._changing = threading.Lock()  # the host, and so the ledger
         self._counters: Counter[str] = predecessor._counters if predecessor else Counter()
         self._counters["firewall_repairs"] += 0  # a thread must not add a key
@@ -108,6 +110,7 @@ class BpfDatapath:
             is_strict = self._has_conntrack and not self._observes and conntrack.is_strict()
             ledger.made_conntrack_liberal |= is_strict
             ledger.write(self._programs.ledger)
+            self._xdp.install(network)
             self.follow(network)
             # Only now can the ledger outlive us. Until this is set, tracked flows go unhomed.
             if is_strict:
@@ -130,6 +133,7 @@ class BpfDatapath:
             hooks.attach(self._programs.by_hook[hook], hook, wanted)
         for hook in (TCX_EGRESS, TCX_INGRESS):
             hooks.detach(hook, network.interfaces.keys() - wanted)
+        self._xdp.follow(network)
 
     async def serve(self, listener: Listener) -> None:
         self._taker.listener = listener

@@ -48,6 +48,7 @@ BPF = (
     "stray_errors",
     "stray_fragments",
     "strays_observed",
+    "tunnel_sent_by_xdp",
 )
 
 # In the order of kernel/tcprst/uapi.h.

@@ -1,4 +1,4 @@
-"""Our programs on the interfaces' tcx hooks.
+"""Our programs on the interfaces' tcx and XDP hooks.
 
 They are attached directly, not by links, so they stay without a process or a pinned file to hold
 them. A later process finds them by asking the interfaces, and their maps by asking the programs.
@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from anycastd.datapath import libbpf, requirements
 from anycastd.datapath.libbpf import TCX_EGRESS, TCX_INGRESS, Map, Program
-from anycastd.datapath.programs import NAMES
+from anycastd.datapath.programs import NAMES, TC_HOOKS
 from anycastd.errors import Refusal
 
 
@@ -31,7 +31,7 @@ def all_interfaces() -> list[int]:
 def running_maps() -> dict[str, Map]:
     """The maps of the hooks that are on, by name. Empty if none are."""
     for ifindex in all_interfaces():
-        for hook in NAMES:
+        for hook in TC_HOOKS:
             if program := ours(ifindex, hook):
                 return program.maps()
     return {}

@@ -16,9 +16,10 @@ from anycastd.errors import Unsupported
 
 log = logging.getLogger(__name__)
 
-TCX_INGRESS, TCX_EGRESS = 46, 47
+XDP, TCX_INGRESS, TCX_EGRESS = 37, 46, 47
 
 _REPLACE, _BEFORE = 1 << 2, 1 << 3
+_XDP_IF_FREE, _XDP_IN_DRIVER, _XDP_REPLACE = 1, 1 << 2, 1 << 4
 _BTF_FUNCTION = 12
 _MAX_PROGRAMS = _MAX_MAPS = 64  # the kernel's limits for a hook and for a program
 _MAX_MESSAGE = 1 << 20
@@ -59,6 +60,10 @@ class _MapInfo(ctypes.Structure):
 
 class _AttachOptions(ctypes.Structure):
     _fields_ = (("size", c_size_t), ("flags", c_uint32), ("replace_fd", c_int))
+
+
+class _XdpOptions(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("replace_fd", c_int))
 
 
 class RunOptions(ctypes.Structure):
@@ -293,19 +298,36 @@ class Program(_Descriptor):
 
     def attach(self, ifindex: int, hook: int, replacing: Self | None) -> None:
         """Goes before all other programs, or takes another's place between two packets."""
+        if hook == XDP:
+            _set_xdp(ifindex, self.fd, replacing)
+            return
         options = _AttachOptions(ctypes.sizeof(_AttachOptions), _BEFORE)
         if replacing:
             options.flags, options.replace_fd = _REPLACE, replacing.fd
         call("bpf_prog_attach_opts", self.fd, ifindex, hook, byref(options))
 
     def detach(self, ifindex: int, hook: int) -> None:
-        call("bpf_prog_detach2", self.fd, ifindex, hook)
+        if hook == XDP:
+            _set_xdp(ifindex, -1, self)
+        else:
+            call("bpf_prog_detach2", self.fd, ifindex, hook)
+
+
+def _set_xdp(ifindex: int, fd: int, replacing: Program | None) -> None:
+    """An interface takes only one such program, and another's is never displaced."""
+    options = _XdpOptions(ctypes.sizeof(_XdpOptions), replacing.fd if replacing else 0)
+    flags = _XDP_IN_DRIVER | (_XDP_REPLACE if replacing else _XDP_IF_FREE)
+    call("bpf_xdp_attach", ifindex, fd, flags, byref(options))
 
 
 def attached_programs(ifindex: int, hook: int) -> Iterator[Program]:
     ids, count = (c_uint32 * _MAX_PROGRAMS)(), c_uint32(_MAX_PROGRAMS)
     try:
-        call("bpf_prog_query", ifindex, hook, 0, byref(c_uint32()), ids, byref(count))
+        if hook == XDP:
+            call("bpf_xdp_query_id", ifindex, _XDP_IN_DRIVER, ids)
+            count.value = bool(ids[0])
+        else:
+            call("bpf_prog_query", ifindex, hook, 0, byref(c_uint32()), ids, byref(count))
     except OSError as error:
         # The interface has gone, never had a program, or the kernel has no such hooks.
         if error.errno in (errno.ENODEV, errno.ENOENT, errno.EINVAL):
@@ -329,6 +351,9 @@ class ObjectFile:
 
     def __exit__(self, *_: object) -> None:
         _library().bpf_object__close(self._object)
+        # Loading reads all the kernel's types, and glibc would keep that memory.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
     def resize(self, name: str, entries: int) -> None:
         call("bpf_map__set_max_entries", self._map(name), entries)
@@ -339,6 +364,9 @@ class ObjectFile:
     def reuse(self, table: Map) -> None:
         call("bpf_map__reuse_fd", self._map(table.name), table.fd)
 
+    def leave_out(self, name: str) -> None:
+        call("bpf_program__set_autoload", self._program(name), False)
+
     def load(self) -> None:
         call("bpf_object__load", self._object)
 
@@ -346,8 +374,10 @@ class ObjectFile:
         return Map(os.dup(call("bpf_map__fd", self._map(name))))
 
     def program(self, name: str) -> Program:
-        program = _pointer("bpf_object__find_program_by_name", self._object, name.encode())
-        return Program(os.dup(call("bpf_program__fd", program)))
+        return Program(os.dup(call("bpf_program__fd", self._program(name))))
+
+    def _program(self, name: str) -> c_void_p:
+        return _pointer("bpf_object__find_program_by_name", self._object, name.encode())
 
     def _map(self, name: str) -> c_void_p:
         return _pointer("bpf_object__find_map_by_name", self._object, name.encode())

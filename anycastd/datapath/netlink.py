@@ -1,4 +1,4 @@
-"""Netlink requests whose answers can be long.
+"""Netlink requests whose answers can be long, or many.
 
 Not by pyroute2, which decodes each entry in full and would take minutes on a busy server.
 """
@@ -22,11 +22,15 @@ def connect(protocol: int) -> socket.socket:
     return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
 
 
+def send(netlink: socket.socket, kind: int, flags: int, body: bytes) -> None:
+    netlink.send(_HEADER.pack(_HEADER.size + len(body), kind, _REQUEST | flags) + body)
+
+
 def request(
     netlink: socket.socket, kind: int, flags: int, body: bytes, harmless: int = 0
 ) -> Iterator[bytes]:
     """The body of each answer. Raises OSError, unless its number is the harmless one."""
-    netlink.send(_HEADER.pack(_HEADER.size + len(body), kind, _REQUEST | flags) + body)
+    send(netlink, kind, flags, body)
     while True:
         data, at = netlink.recv(_RECEIVE_BYTES), 0
         while at < len(data):

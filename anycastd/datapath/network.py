@@ -32,6 +32,7 @@ class Interface:
     up: bool
     hookable: bool
     has_ipv4: bool  # an address
+    has_xdp: bool = False  # anybody's program
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,12 @@ def survey(local: Address, peers: Iterable[Address]) -> Network:
     )
 
 
+@netlink_errors_as_os_errors()
+def interfaces_with_xdp() -> list[int]:
+    with IPRoute() as netlink:
+        return [link["index"] for link in netlink.get_links() if _has_xdp(link)]
+
+
 def is_local(address: Address) -> bool:
     with IPRoute() as netlink:
         route = _route(netlink, address, None)
@@ -111,6 +118,10 @@ def _route(netlink: IPRoute, destination: Address, source: Address | None) -> An
         return None
 
 
+def _has_xdp(link: Any) -> bool:
+    return link.get(("IFLA_XDP", "IFLA_XDP_ATTACHED")) not in (None, 0)
+
+
 def _describe(link: Any, has_ipv4: bool) -> Interface:
     # A port of a bridge or bond hands its packets to that device, where we meet those for the host.
     is_port = link.get(("IFLA_LINKINFO", "IFLA_INFO_SLAVE_KIND")) not in (None, "vrf")
@@ -119,4 +130,5 @@ def _describe(link: Any, has_ipv4: bool) -> Interface:
         up=bool(link["flags"] & _IFF_UP),
         hookable=link["ifi_type"] in _HOOKABLE_TYPES and not is_port,
         has_ipv4=has_ipv4,
+        has_xdp=_has_xdp(link),
     )

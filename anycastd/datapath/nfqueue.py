@@ -1,71 +1,54 @@
-"""Strays from NFQUEUE."""
+"""Strays from NFQUEUE.
 
-import errno
-import os
+Not by netfilterqueue, which spends a system call on each verdict and needs a compiler to install.
+"""
+
 import socket
-import warnings
+import struct
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import cast
 
 import trio
 
+from anycastd.core.tunnel import MAX_INNER_LENGTH
+from anycastd.datapath import netlink
 from anycastd.datapath.firewall import MARK_FORWARD, MARK_TRANSLATED, QUEUE_NUMBER
 from anycastd.errors import Refusal, Unsupported
 
 MAX_QUEUED = 8192  # packets; the kernel drops and counts the rest
 
-# NetfilterQueue.run() returns only when the queue is empty, and would starve every other task.
-_BATCH = 64
+# A longer batch is slower: while the kernel's table of queued packets waits to be shrunk, each
+# verdict raises an interrupt.
+_BATCH = 32  # packets for each verdict
+_TURN = 8  # batches, before the daemon's other tasks get a turn
+_MAX_HEADS = 1024
 _BUFFER_BYTES = 16 << 20
-_SO_RCVBUFFORCE = 33
-# More than the library asks for: its 4,096 bytes cut a full message, which then gets no verdict.
-_MESSAGE_BYTES = 8192
+_MESSAGE_BYTES = MAX_INNER_LENGTH + 1024
 _STATISTICS = Path("/proc/thread-self/net/netfilter/nfnetlink_queue")
 
+_NETLINK_NETFILTER, _SO_RCVBUFFORCE, _SOL_NETLINK, _NO_ENOBUFS = 12, 33, 270, 5
 
-class _Batch:
-    """Stands in for the queue's socket, and runs dry after a batch."""
+# From linux/netfilter/nfnetlink_queue.h.
+_PACKET, _CONFIGURE, _VERDICT_UP_TO = 0x300, 0x302, 0x303
+_VERDICT, _MARK, _PAYLOAD = 2, 3, 10
+_COMMAND, _PARAMETERS, _MAX_LENGTH = 1, 2, 3
+_BIND, _COPY_PACKET, _DROP = 1, 2, 0
 
-    def __init__(self, source: socket.socket) -> None:
-        self._source = source
-        self._left = _BATCH
+_OUR_QUEUE = struct.pack("!xxH", QUEUE_NUMBER)
+_IS_PACKET, _IS_PAYLOAD = struct.pack("=H", _PACKET), struct.pack("=H", _PAYLOAD)
+# A packet's message begins with its id and ends with the packet. Between them lies the head.
+_ID_AT, _HEAD_AT = 24, 32
 
-    def recv(self, _size: int) -> bytes:
-        if not self._left:
-            raise BlockingIOError(errno.EAGAIN, "the batch is full")
-        self._left -= 1
-        return self._source.recv(_MESSAGE_BYTES, socket.MSG_DONTWAIT)
-
-
-# Takes a packet, the slot to forward it to, if there is one, and whether NAT answers for its port.
-Handler = Callable[[bytes, int | None, bool], None]
+# The slot to forward a packet to, if there is one, and whether NAT answers for its port.
+Way = tuple[int | None, bool]
+Handler = Callable[[list[bytes], int | None, bool], None]
 
 
 class StrayQueue:
-    _handle: Handler
-
     def __init__(self) -> None:
         try:
-            from netfilterqueue import NetfilterQueue, Packet
-        except ImportError:
-            raise Unsupported(
-                "anycastd cannot load netfilterqueue: "
-                "install its library (apt install libnetfilter-queue1)."
-            ) from None
-
-        def take(packet: Packet) -> None:
-            payload = packet.get_payload()
-            packet.drop()
-            if packet.mark & MARK_FORWARD:
-                self._handle(payload, packet.mark & 0xFF, False)
-            else:
-                self._handle(payload, None, bool(packet.mark & MARK_TRANSLATED))
-
-        try:
-            self._queue = NetfilterQueue()
-            with warnings.catch_warnings(action="ignore"):  # of the buffer, which we set below
-                self._queue.bind(QUEUE_NUMBER, take, max_len=MAX_QUEUED)
+            self._socket = _bind()
         except OSError:
             if _statistics():
                 raise Refusal(
@@ -74,24 +57,87 @@ class StrayQueue:
             raise Unsupported(
                 "The kernel has no NFQUEUE: load the module nfnetlink_queue."
             ) from None
-        self._socket = socket.socket(fileno=os.dup(self._queue.get_fd()))
-        self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
+        self._reader = MessageReader()
 
     async def serve(self, handle: Handler) -> None:
         """Drops each packet, and hands it on. Between two calls, packets wait."""
-        self._handle = handle
         while True:
             await trio.lowlevel.wait_readable(self._socket)
-            self._queue.run_socket(cast(socket.socket, _Batch(self._socket)))
+            for _ in range(_TURN):
+                if messages := self._receive():
+                    verdict = _DROP.to_bytes(4) + messages[-1][_ID_AT : _ID_AT + 4]
+                    body = _OUR_QUEUE + netlink.pack(_VERDICT, verdict)
+                    netlink.send(self._socket, _VERDICT_UP_TO, 0, body)
+                    for way, packets in self._reader.read(messages).items():
+                        handle(packets, *way)
+                if len(messages) < _BATCH:
+                    break
+
+    def _receive(self) -> list[bytes]:
+        messages, receive = [], self._socket.recv
+        try:
+            for _ in range(_BATCH):
+                # Or else it is the error of a verdict on packets whose interface has gone.
+                if (message := receive(_MESSAGE_BYTES)).startswith(_IS_PACKET, 4):
+                    messages.append(message)
+        except BlockingIOError:
+            pass
+        return messages
 
     def arrivals(self) -> int:
         """Changes with each packet that reaches the queue, even a full one."""
         return sum((_statistics() or [])[5:8])
 
     def overflows(self) -> int:
-        """The library swallows ENOBUFS, so only the kernel knows."""
         fields = _statistics()
         return fields[5] + fields[6] if fields else 0
+
+
+class MessageReader:
+    """Most messages have the head of an earlier one, which spares the walk through it."""
+
+    def __init__(self) -> None:
+        self._heads: dict[bytes, Way] = {}
+        self._head_end = _HEAD_AT
+
+    def read(self, messages: list[bytes]) -> dict[Way, list[bytes]]:
+        packets: dict[Way, list[bytes]] = defaultdict(list)
+        heads, end = self._heads, self._head_end
+        for message in messages:
+            way = heads.get(message[_HEAD_AT:end])
+            if not way or not message.startswith(_IS_PAYLOAD, end + 2):
+                way, end = self._learn(message), self._head_end
+            packets[way].append(message[end + 4 :])
+        return packets
+
+    def _learn(self, message: bytes) -> Way:
+        attributes = netlink.unpack(message[_HEAD_AT:])
+        mark = int.from_bytes(attributes.get(_MARK, b""))
+        self._head_end = len(message) - len(attributes.get(_PAYLOAD, b"")) - 4
+        if len(self._heads) >= _MAX_HEADS:  # while a capture runs, each has its own timestamp
+            self._heads.clear()
+        way = (mark & 0xFF, False) if mark & MARK_FORWARD else (None, bool(mark & MARK_TRANSLATED))
+        self._heads[message[_HEAD_AT : self._head_end]] = way
+        return way
+
+
+def _bind() -> socket.socket:
+    body = (
+        _OUR_QUEUE
+        + netlink.pack(_COMMAND, struct.pack("!B3x", _BIND))
+        + netlink.pack(_PARAMETERS, struct.pack("!IB", MAX_INNER_LENGTH, _COPY_PACKET))
+        + netlink.pack(_MAX_LENGTH, MAX_QUEUED.to_bytes(4))
+    )
+    made = netlink.connect(_NETLINK_NETFILTER)
+    try:
+        made.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
+        made.setsockopt(_SOL_NETLINK, _NO_ENOBUFS, True)
+        list(netlink.request(made, _CONFIGURE, netlink.ACKNOWLEDGE, body))
+    except OSError:
+        made.close()
+        raise
+    made.setblocking(False)
+    return made
 
 
 def _statistics() -> list[int] | None:

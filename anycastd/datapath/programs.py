@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from ipaddress import ip_address
 from pathlib import Path
 
-from anycastd.core.services import Address, bitmap
+from anycastd.core.services import Address, Prefix, bitmap
 from anycastd.datapath import counters, libbpf, requirements
 from anycastd.datapath.interface import Role
 from anycastd.datapath.network import Network, namespace_cookie
@@ -17,7 +17,12 @@ from anycastd.datapath.tables import BpfTables
 from anycastd.errors import Refusal, Unsupported
 
 OBJECT_FILE = Path(__file__).with_name("hooks.bpf.o")
-NAMES = {libbpf.TCX_INGRESS: "anycastd_in", libbpf.TCX_EGRESS: "anycastd_out"}
+TC_HOOKS = (libbpf.TCX_INGRESS, libbpf.TCX_EGRESS)
+NAMES = {
+    libbpf.TCX_INGRESS: "anycastd_in",
+    libbpf.TCX_EGRESS: "anycastd_out",
+    libbpf.XDP: "anycastd_xdp",
+}
 
 # What running hooks know of live connections. New programs carry on with these.
 _ADOPTED = (
@@ -34,7 +39,12 @@ _ADOPTED = (
     "syn_notes",
 )
 
-_SETTINGS = struct.Struct("=Q32s16sI4s4sIIII2s????6x")
+_MAX_LISTED = 8
+_LISTED_PREFIX = struct.Struct("=16s16sII")
+_STRANGER_KEY_BYTES = 40
+_SETTINGS = struct.Struct(
+    f"=Q32s16sI4s4sIIII2s?????xI{_MAX_LISTED * _LISTED_PREFIX.size}s{_STRANGER_KEY_BYTES}s"
+)
 _SERVICE_KEY = struct.Struct("=II16s")
 _SERVICE_END = struct.Struct("=16x16sH2sI")  # of a flow, with enum relay for the client's port
 _UNSEEN = 0
@@ -55,6 +65,7 @@ class Programs:
         running: Mapping[str, libbpf.Map],
     ) -> None:
         self._role = role
+        self._has_xdp = bool(role.node.xdp) and not daemon_forwards and not role.observes
         ports_by_prefix = role.view.services.ports_by_prefix
         all_ports = functools.reduce(operator.or_, ports_by_prefix.values())
         port_sets = {
@@ -68,13 +79,17 @@ class Programs:
             raise Refusal("The hooks on this host are too old to take over: run teardown first.")
 
         with libbpf.ObjectFile(OBJECT_FILE) as file:
-            file.preset(".rodata.settings", self._settings(daemon_forwards, has_conntrack))
+            sets = {prefix: port_sets[ports] for prefix, ports in ports_by_prefix.items()}
+            file.preset(".rodata.settings", self._settings(daemon_forwards, has_conntrack, sets))
             file.resize("services", len(ports_by_prefix))
             file.resize("port_sets", len(port_sets))
             for name in _ADOPTED if running else ():
                 file.reuse(running[name])
+            if not self._has_xdp:
+                file.leave_out(NAMES[libbpf.XDP])
             _load(file)
-            self.by_hook = {hook: file.program(name) for hook, name in NAMES.items()}
+            self.by_hook = {hook: file.program(NAMES[hook]) for hook in TC_HOOKS}
+            self.xdp = file.program(NAMES[libbpf.XDP]) if self._has_xdp else None
             self.tables = BpfTables(file, role.peers)
             self.ledger = file.map("ledger")
             self._counters = file.map("counters")
@@ -86,11 +101,11 @@ class Programs:
                 file.map("secret").put(0, secrets.token_bytes(file.map("secret").value_size))
             for ports, index in port_sets.items():
                 file.map("port_sets").put(index, bitmap(ports))
-            for prefix, ports in ports_by_prefix.items():
+            for prefix, index in sets.items():
                 key = _SERVICE_KEY.pack(
                     32 + prefix.prefixlen, prefix.version, prefix.network_address.packed
                 )
-                file.map("services").put(key, _INDEX.pack(port_sets[ports]))
+                file.map("services").put(key, _INDEX.pack(index))
             for slot, peer in role.peers.items():
                 file.map("peer_slots").put(_padded(peer.address), _INDEX.pack(slot))
             # So that either program alone leads the next daemon to all of them.
@@ -120,8 +135,19 @@ class Programs:
             if kind == _UNSEEN
         ]
 
-    def _settings(self, daemon_forwards: bool, has_conntrack: bool) -> bytes:
+    def _settings(
+        self, daemon_forwards: bool, has_conntrack: bool, port_sets: Mapping[Prefix, int]
+    ) -> bytes:
         role = self._role
+        listed = (
+            _LISTED_PREFIX.pack(
+                prefix.network_address.packed,
+                prefix.netmask.packed,
+                prefix.version,
+                port_sets[prefix],
+            )
+            for prefix in sorted(port_sets, key=lambda prefix: -prefix.prefixlen)[:_MAX_LISTED]
+        )
         return _SETTINGS.pack(
             namespace_cookie(),
             role.geneve_keys,
@@ -137,6 +163,10 @@ class Programs:
             "gre" in role.config.encapsulations,
             "geneve" in role.config.encapsulations,
             role.observes,
+            self._has_xdp,
+            len(port_sets),
+            b"".join(listed),
+            secrets.token_bytes(_STRANGER_KEY_BYTES),
         )
 
 

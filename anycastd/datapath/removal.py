@@ -6,9 +6,18 @@ from pathlib import Path
 
 from anycastd.core.flows import Ends
 from anycastd.core.services import has_port
-from anycastd.datapath import conntrack, firewall, gre_device, hooks, reverse_path, sockets, tcprst
+from anycastd.datapath import (
+    conntrack,
+    firewall,
+    gre_device,
+    hooks,
+    network,
+    reverse_path,
+    sockets,
+    tcprst,
+)
 from anycastd.datapath.ledger import Ledger
-from anycastd.datapath.libbpf import TCX_EGRESS, TCX_INGRESS, Map
+from anycastd.datapath.libbpf import TCX_EGRESS, TCX_INGRESS, XDP, Map
 
 # Two retransmissions of a SYN-ACK, after which even a deferred accept goes ahead, and a margin.
 _HANDSHAKE_PATIENCE = 5.0
@@ -67,6 +76,7 @@ def _remove_programs(run_dir: Path) -> bool:
 
 def undo(ledger: Ledger) -> None:
     """The ingress hooks go last: they hold the ledger, so a failure leaves it for another try."""
+    hooks.detach(XDP, network.interfaces_with_xdp())
     hooks.detach(TCX_EGRESS, hooks.all_interfaces())
     if ledger.made_conntrack_liberal and not conntrack.is_strict():
         conntrack.make_strict()

@@ -9,7 +9,7 @@ from collections import Counter
 
 from anycastd.core import oversize
 from anycastd.core.budget import Budget
-from anycastd.core.segment import parse_headers
+from anycastd.core.segment import BadPacket, parse_headers
 from anycastd.core.tunnel import MAX_INNER_LENGTH, End, Tunnel
 from anycastd.datapath.interface import Role
 from anycastd.datapath.network import SOCKET_FAMILIES, Network, allow_any_address
@@ -57,6 +57,24 @@ class Sender:
     def forward(self, slot: int, packet: bytes) -> None:
         """May raise BadPacket."""
         self._counters[self._carry(slot, packet, offered=False) or "tunnel_sent"] += 1
+
+    def forward_most(self, slot: int, packets: list[bytes]) -> list[bytes]:
+        """Faster than `forward`, for which it returns each one that is any trouble."""
+        if slot not in self._rooms:
+            return packets
+        room = min(self._rooms[slot], MAX_INNER_LENGTH - 1)  # one so long may have been cut
+        (peer, address), wrap, send = self._peers[slot], self._tunnel.wrap, self._to_peers.sendto
+        left = []
+        for packet in packets:
+            try:
+                if len(packet) > room:
+                    left.append(packet)
+                else:
+                    send(wrap(packet, peer), address)
+            except (OSError, BadPacket):
+                left.append(packet)
+        self._counters["tunnel_sent"] += len(packets) - len(left)
+        return left
 
     def offer(self, slot: int, packet: bytes) -> None:
         self._counters[self._carry(slot, packet, offered=True) or "tunnel_offered"] += 1

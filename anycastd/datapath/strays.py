@@ -33,5 +33,6 @@ class StrayTaker:
         except BadPacket:
             self._counters["dropped_malformed"] += 1
 
-    def take_queued(self, packet: bytes, slot: int | None, is_translated: bool) -> None:
-        self.take(packet, slot, is_translated, may_be_cut=len(packet) == MAX_INNER_LENGTH)
+    def take_queued(self, packets: list[bytes], slot: int | None, is_translated: bool) -> None:
+        for packet in packets if slot is None else self._sender.forward_most(slot, packets):
+            self.take(packet, slot, is_translated, may_be_cut=len(packet) == MAX_INNER_LENGTH)

@@ -113,7 +113,7 @@ static __noinline void remember_closed(const struct flow *flow, const struct num
 	note_closing(flow);
 }
 
-enum kinship { UNRELATED, IN_FLIGHT, STRAGGLER };
+enum kinship { UNRELATED, SAME_PORTS, IN_FLIGHT, STRAGGLER };
 
 /*
  * After an orderly close the client waits for nothing, so no late segment needs a reset. One comes
@@ -130,10 +130,10 @@ static __noinline enum kinship kinship_with_closed(const struct segment *seg)
 	if (recent && is_acceptable(seg, &closed->numbers))
 		return IN_FLIGHT;
 	if (!closed->orderly)
-		return recent && is_from_past(seg, &closed->numbers) ? IN_FLIGHT : UNRELATED;
+		return recent && is_from_past(seg, &closed->numbers) ? IN_FLIGHT : SAME_PORTS;
 	return !is_older(closed->when, CLIENT_TIME_WAIT_NS) && is_from_past(seg, &closed->numbers) ?
 		       STRAGGLER :
-		       UNRELATED;
+		       SAME_PORTS;
 }
 
 /* A reset on its way out is the server's abort if the connection's own socket sends it. */

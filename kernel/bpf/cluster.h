@@ -15,6 +15,15 @@
 /* Beside a slot: the first fragment went to the daemon, so conntrack there waits for the others. */
 #define WAY_TOO_NARROW (2 * MAX_SLOTS)
 
+/* The trie takes longer than all else that happens to most packets, so a few prefixes are listed. */
+#define MAX_LISTED 8
+
+struct listed_prefix {
+	struct address address, mask;
+	__u32 family;
+	__u32 port_set;
+};
+
 struct settings {
 	__u64 namespace; /* the cookie of the network namespace that we serve */
 	__u64 geneve_keys[2][2]; /* we send with the first; both may be the same */
@@ -30,7 +39,11 @@ struct settings {
 	bool accepts_gre;
 	bool accepts_geneve;
 	bool observes; /* no client's packet is changed, dropped or diverted */
-	__u8 unused[6];
+	bool has_xdp;
+	__u8 unused;
+	__u32 prefixes; /* how many the services have */
+	struct listed_prefix listed[MAX_LISTED]; /* the longest first; only if all of them fit */
+	__u32 stranger_keys[sizeof(struct flow) / 4]; /* random */
 };
 
 const volatile struct settings settings SEC(".rodata.settings");
@@ -54,8 +67,9 @@ struct port_set {
 	__u8 bits[65536 / 8];
 };
 
-/* The union of all sets, which spares other traffic the trie. */
+/* The union of all sets, which spares other traffic the search for its address. */
 #define ALL_SERVICE_PORTS 0
+#define NO_PORT_SET (~0U)
 
 struct {
 	__uint(type, BPF_MAP_TYPE_ARRAY);
@@ -114,21 +128,45 @@ static __always_inline bool has_port(__u32 set, __be16 port)
 	return ports && ports->bits[number / 8] >> number % 8 & 1;
 }
 
-static __always_inline __u32 *port_set_of(const struct flow *flow)
+static __always_inline bool lies_in(const struct flow *flow,
+				    const volatile struct listed_prefix *prefix)
 {
-	struct service_key key = { 32 + 128, flow->family, flow->service };
+	__u32 differences = flow->family ^ prefix->family;
 
-	return bpf_map_lookup_elem(&services, &key);
+	for (int i = 0; i < 4; i++)
+		differences |= (flow->service.words[i] & prefix->mask.words[i]) ^
+			       prefix->address.words[i];
+	return !differences;
 }
 
-static __noinline bool is_service(const struct flow *flow)
+static __always_inline __u32 port_set_of(const struct flow *flow)
 {
-	__u32 *set;
+	if (settings.prefixes > MAX_LISTED) {
+		struct service_key key = { 32 + 128, flow->family, flow->service };
+		__u32 *set = bpf_map_lookup_elem(&services, &key);
 
-	if (!has_port(ALL_SERVICE_PORTS, flow->service_port))
-		return false;
-	set = port_set_of(flow);
-	return set && has_port(*set, flow->service_port);
+		return set ? *set : NO_PORT_SET;
+	}
+	for (__u32 i = 0; i < MAX_LISTED && i < settings.prefixes; i++)
+		if (lies_in(flow, &settings.listed[i]))
+			return settings.listed[i].port_set;
+	return NO_PORT_SET;
+}
+
+__noinline int has_service_address(const struct flow *flow)
+{
+	return flow && port_set_of(flow) != NO_PORT_SET;
+}
+
+static __always_inline bool is_service_inlined(const struct flow *flow)
+{
+	return has_port(ALL_SERVICE_PORTS, flow->service_port) &&
+	       has_port(port_set_of(flow), flow->service_port);
+}
+
+__noinline int is_service(const struct flow *flow)
+{
+	return flow && is_service_inlined(flow);
 }
 
 /* Without ports to go by, the address decides. */
@@ -136,7 +174,8 @@ static __always_inline bool is_for_service(const struct segment *seg)
 {
 	if (seg->has_ports)
 		return is_service(&seg->flow);
-	return (seg->protocol == PROTOCOL_TCP || seg->is_later_fragment) && port_set_of(&seg->flow);
+	return (seg->protocol == PROTOCOL_TCP || seg->is_later_fragment) &&
+	       has_service_address(&seg->flow);
 }
 
 static __always_inline struct peer *reachable_peer(__u8 slot)

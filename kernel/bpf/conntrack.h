@@ -56,7 +56,7 @@ static __always_inline bool is_in_a_zone(struct nf_conn *entry)
 	return bpf_core_field_exists(entry->zone) && BPF_CORE_READ(entry, zone.id);
 }
 
-/* Of a packet that leaves translated: whether fits_translated() will know its connection. */
+/* Of a packet that leaves translated: whether meet_translation() will know its connection. */
 static __always_inline bool translation_is_seen(struct __sk_buff *skb)
 {
 	struct nf_conn *entry = tracked_as(skb);
@@ -123,20 +123,24 @@ static __always_inline bool has_numbers_of(struct nf_conn *entry, const struct s
 		       BPF_CORE_READ(entry, proto.tcp.seen[1].td_maxwin));
 }
 
-/* Whether the segment is of a connection that NAT takes elsewhere, as into a container. */
-static __noinline bool fits_translated(struct __sk_buff *skb, const struct segment *seg)
+enum translation { NOT_TRANSLATED, OTHER_CONNECTION, SAME_CONNECTION };
+
+/* Whether NAT takes a connection on these ports elsewhere, as into a container. */
+static __noinline enum translation meet_translation(struct __sk_buff *skb,
+						    const struct segment *seg)
 {
+	enum translation found = SAME_CONNECTION;
 	struct nf_conn *entry;
-	bool fits;
 
 	if (!settings.has_conntrack || !(entry = find_tracked(skb, &seg->flow)))
-		return false;
-	if ((entry->status & (CT_DESTINATION_NAT | CT_SEQUENCE_ADJUSTED)) == CT_DESTINATION_NAT)
-		fits = !has_ack_number(seg) || has_numbers_of(entry, seg);
-	else
-		fits = entry->status & CT_TRANSLATED;
+		return NOT_TRANSLATED;
+	if (!(entry->status & CT_TRANSLATED))
+		found = NOT_TRANSLATED;
+	else if ((entry->status & (CT_DESTINATION_NAT | CT_SEQUENCE_ADJUSTED)) == CT_DESTINATION_NAT &&
+		 has_ack_number(seg) && !has_numbers_of(entry, seg))
+		found = OTHER_CONNECTION;
 	bpf_ct_release(entry);
-	return fits;
+	return found;
 }
 
 static __always_inline void track(struct __sk_buff *skb, const struct flow *flow, __u32 mark)

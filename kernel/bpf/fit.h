@@ -6,6 +6,9 @@
 #include "cookie.h"
 #include "relayed.h"
 
+/* Like GO_ON, and no segment with these ports could fit, whatever its numbers. */
+#define STRANGER (-4)
+
 #define SERVER_HAS_CLOSED (1 << BPF_TCP_FIN_WAIT1 | 1 << BPF_TCP_FIN_WAIT2 | 1 << BPF_TCP_TIME_WAIT)
 
 static __noinline int meet_connection(const struct segment *seg, struct bpf_sock *sk)
@@ -43,13 +46,15 @@ static __always_inline int meet_closed(const struct segment *seg)
 
 	if (kinship == STRAGGLER && !settings.observes)
 		return drop(DROPPED_STRAGGLER);
-	return kinship != UNRELATED ? deliver(DELIVERED_JUST_CLOSED) : GO_ON;
+	if (kinship > SAME_PORTS)
+		return deliver(DELIVERED_JUST_CLOSED);
+	return kinship == UNRELATED ? STRANGER : GO_ON;
 }
 
 static __always_inline int meet_socket(struct __sk_buff *skb, const struct segment *seg,
 				       struct bpf_sock *sk)
 {
-	int verdict;
+	int verdict, by_cookie;
 
 	if (sk->state == BPF_TCP_NEW_SYN_RECV)
 		return has_ack_number(seg) && !seg->is_error ? meet_request(skb, seg, sk) :
@@ -59,13 +64,17 @@ static __always_inline int meet_socket(struct __sk_buff *skb, const struct segme
 	verdict = resume_swap(skb, seg, sk);
 	if (verdict == GO_ON)
 		verdict = meet_closed(seg);
-	if (verdict != GO_ON)
+	if (verdict != GO_ON && verdict != STRANGER)
 		return verdict;
-	return echoes_kernel_cookie(seg, sk) ? deliver(DELIVERED_LOCAL) : accept_cookie(skb, seg, sk);
+	if (echoes_kernel_cookie(seg, sk))
+		return deliver(DELIVERED_LOCAL);
+	by_cookie = accept_cookie(skb, seg, sk);
+	return by_cookie == GO_ON ? verdict : by_cookie;
 }
 
 __noinline int try_local(struct __sk_buff *skb, const struct segment *seg)
 {
+	enum translation translation;
 	struct bpf_sock *sk;
 	int verdict;
 
@@ -78,11 +87,15 @@ __noinline int try_local(struct __sk_buff *skb, const struct segment *seg)
 	} else {
 		verdict = meet_closed(seg);
 	}
-	if (verdict != GO_ON && verdict != MAYBE_EARLY)
+	if (verdict != GO_ON && verdict != STRANGER && verdict != MAYBE_EARLY)
 		return verdict;
 	if (echoes_kernel_cookie(seg, NULL))
 		return deliver(DELIVERED_LOCAL);
-	if (is_relayed(&seg->flow, RELAY_UNSEEN) || fits_translated(skb, seg) || is_routed_on(skb, seg))
+	if (is_relayed(&seg->flow, RELAY_UNSEEN) ||
+	    (translation = meet_translation(skb, seg)) == SAME_CONNECTION || is_routed_on(skb, seg))
 		return deliver(DELIVERED_TRANSLATED);
-	return verdict == MAYBE_EARLY && !settings.observes ? drop(DROPPED_HANDSHAKE_EARLY) : GO_ON;
+	if (verdict == MAYBE_EARLY && !settings.observes)
+		return drop(DROPPED_HANDSHAKE_EARLY);
+	/* A cookie leaves no trace of its connection. */
+	return verdict == STRANGER && !translation && !cookies_outstanding() ? STRANGER : GO_ON;
 }

@@ -1,15 +1,17 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * The two tc hooks, and a program that the daemon runs. The numbered lines are those of the decision
- * table, which anycastd/core/decision.py states and the tests hold this program to.
+ * The two tc hooks, the XDP stage, and a program that the daemon runs. The numbered lines are those
+ * of the decision table, which anycastd/core/decision.py states and the tests hold this program to.
  */
 #include "fit.h"
 #include "fragments.h"
 #include "judge.h"
 #include "reverse_path.h"
+#include "strangers.h"
 #include "synack.h"
 #include "throttle.h"
 #include "tunnel.h"
+#include "xdp.h"
 
 #define VLAN_ID_MASK 0xfff
 #define RELEASED 0x80
@@ -67,21 +69,36 @@ static __noinline bool is_released(const struct segment *seg)
 	return bpf_map_lookup_elem(&learned, &key);
 }
 
-/* For a segment that fits nothing here. */
-static __always_inline __u32 way_of_stray(const struct segment *seg)
+static __always_inline __u32 way_by_hints(const struct segment *seg, bool may_be_homed)
 {
 	__u8 *announcer = bpf_map_lookup_elem(&learned, &seg->flow);
+
+	if (announcer && reachable_peer(*announcer)) /* line 4 */
+		return *announcer;
+	if (has_ack_number(seg) && reachable_peer(slot_of(seg->ack)) && may_be_homed) /* line 5 */
+		return slot_of(seg->ack);
+	return WAY_ASK; /* line 6 */
+}
+
+/* For a segment that fits nothing here. */
+static __always_inline __u32 way_of_stray(const struct segment *seg, bool is_stranger)
+{
 	bool is_translated = is_relayed(&seg->flow, RELAY_TRACKED);
 
 	if (is_translated && is_released(seg))
 		return WAY_LOCAL;
 	if (seg->tunnelled) /* line 3 */
 		return WAY_ASK;
-	if (announcer && reachable_peer(*announcer)) /* line 4 */
-		return *announcer;
-	if (has_ack_number(seg) && reachable_peer(slot_of(seg->ack)) && !is_translated) /* line 5 */
-		return slot_of(seg->ack);
-	return WAY_ASK; /* line 6 */
+	if (is_stranger && !is_translated)
+		note_stranger(&seg->flow);
+	return way_by_hints(seg, !is_translated);
+}
+
+/* Whether line 2 can be skipped. What may well be ours is never taken on trust. */
+static __always_inline bool is_known_to_stray(const struct segment *seg)
+{
+	return slot_of(seg->ack) != settings.slot && !seg->tunnelled && !seg->fragment &&
+	       is_noted_stranger(&seg->flow);
 }
 
 /*
@@ -141,12 +158,15 @@ static __always_inline int decide(struct __sk_buff *skb, const struct segment *s
 	if (seg->flags & TCP_SYN) { /* line 1 */
 		if (!seg->fragment)
 			note_syn(skb, seg);
+		forget_stranger(&seg->flow);
 		return deliver(DELIVERED_SYN);
 	}
+	if (is_known_to_stray(seg) && (*way = way_by_hints(seg, true)) != WAY_ASK)
+		return GO_ON;
 	verdict = try_local(skb, seg); /* line 2 */
-	if (verdict != GO_ON)
+	if (verdict != GO_ON && verdict != STRANGER)
 		return verdict;
-	*way = way_of_stray(seg);
+	*way = way_of_stray(seg, verdict == STRANGER);
 	if (seg->fragment && (peer = peer_on(*way)) && is_too_big_for(skb, seg, peer))
 		*way |= WAY_TOO_NARROW;
 	return *way == WAY_LOCAL ? deliver(DELIVERED_TRANSLATED) : GO_ON;
@@ -164,6 +184,30 @@ static __always_inline int screen(const struct segment *seg, enum fault fault)
 	return seg->fragment ? deliver(DELIVERED_FRAGMENT) : drop_faulty(fault);
 }
 
+static __always_inline bool is_plainly_foreign(struct __sk_buff *skb, __u32 family)
+{
+	struct segment seg;
+
+	if (!read_plain_skb(&seg, skb, family))
+		return false;
+	if (seg.protocol == PROTOCOL_UDP)
+		return !settings.accepts_geneve || seg.flow.service_port != settings.geneve_port;
+	return !is_service_inlined(&seg.flow);
+}
+
+/* Is loaded only for a node that asks for it, and never beside an observer or a queue. */
+SEC("xdp.frags")
+int anycastd_xdp(struct xdp_md *frame)
+{
+	struct segment seg;
+	__u32 way;
+
+	if (!read_frame(&seg, frame) || seg.flags & TCP_SYN || !is_known_to_stray(&seg))
+		return XDP_PASS;
+	way = way_by_hints(&seg, true);
+	return way == WAY_ASK ? XDP_PASS : send_back_out(frame, &seg, way);
+}
+
 SEC("tc")
 int anycastd_in(struct __sk_buff *skb)
 {
@@ -171,7 +215,7 @@ int anycastd_in(struct __sk_buff *skb)
 	struct segment seg;
 	int fault, verdict;
 
-	if (!family || !is_for_host(skb))
+	if (!family || !is_for_host(skb) || is_plainly_foreign(skb, family))
 		return HOOK_NEXT;
 	fault = parse_received(skb, &seg, family, link_header_length(skb), skb->len);
 	if (is_for_tunnel(&seg)) {
@@ -202,17 +246,37 @@ static __always_inline int send_reset(struct __sk_buff *skb, const struct segmen
 	return HOOK_NEXT;
 }
 
+/* Of a connection's ordinary segments, only the first few interest us. */
+static __always_inline bool is_routine(struct __sk_buff *skb, const struct segment *seg)
+{
+	struct tcp_sock *sender;
+
+	return !(seg->flags & (TCP_SYN | TCP_RST)) && (!(sender = sender_of(skb)) || sender->bytes_acked);
+}
+
+static __always_inline bool is_plainly_routine(struct __sk_buff *skb, __u32 family)
+{
+	struct segment seg;
+
+	if (!read_plain_skb(&seg, skb, family))
+		return false;
+	if (seg.protocol == PROTOCOL_UDP)
+		return !settings.has_xdp || seg.flow.service_port != settings.geneve_port;
+	return is_routine(skb, &seg);
+}
+
 SEC("tc")
 int anycastd_out(struct __sk_buff *skb)
 {
 	__u32 family = family_to_handle(skb);
-	struct tcp_sock *sender;
 	struct segment seg;
 
-	if (!family || parse(skb, &seg, family, link_header_length(skb), skb->len) || !seg.has_ports)
+	if (!family || is_plainly_routine(skb, family) ||
+	    parse(skb, &seg, family, link_header_length(skb), skb->len))
 		return HOOK_NEXT;
-	/* Of a connection's ordinary segments, only the first few interest us. */
-	if (!(seg.flags & (TCP_SYN | TCP_RST)) && (!(sender = sender_of(skb)) || sender->bytes_acked))
+	if (settings.has_xdp && !seg.has_ports)
+		note_next_hop(skb, &seg);
+	if (!seg.has_ports || is_routine(skb, &seg))
 		return HOOK_NEXT;
 	reverse(&seg.flow);
 	if (!is_service(&seg.flow))
@@ -223,6 +287,7 @@ int anycastd_out(struct __sk_buff *skb)
 	if (seg.flags & TCP_SYN)
 		return seg.flags & TCP_ACK ? send_synack(skb, &seg) : HOOK_NEXT;
 	note_socket_speaks(&seg.flow);
+	forget_stranger(&seg.flow); /* noted in mid-swap, when it had no socket */
 	return HOOK_NEXT;
 }
 

@@ -108,9 +108,9 @@ static __always_inline enum fit judge(struct __sk_buff *skb, struct question *qu
 		}
 		bpf_sk_release(sk);
 	}
-	if (!fit && fits_translated(skb, &seg))
+	if (!fit && meet_translation(skb, &seg) == SAME_CONNECTION)
 		return FITS_SOCKET;
-	if (!fit && (swapping || fits_swap(&seg) || kinship_with_closed(&seg)))
+	if (!fit && (swapping || fits_swap(&seg) || kinship_with_closed(&seg) > SAME_PORTS))
 		fit = FITS_NO_SOCKET;
 	return fit;
 }

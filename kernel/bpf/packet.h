@@ -31,6 +31,7 @@
 #define PROTOCOL_NONE 59
 #define PROTOCOL_DESTINATION 60
 #define MAX_EXTENSION_HEADERS 4
+#define MAX_DIRECT_OFFSET 4096 /* the verifier wants some bound */
 
 #define IPV4_DONT_FRAGMENT 0x4000
 #define IPV4_MORE_FRAGMENTS 0x2000
@@ -105,6 +106,7 @@ struct segment {
 	__u32 l3, l4, end; /* offsets in the skb: the IP header, its payload, past the last byte */
 	__u32 seq, ack;
 	__u16 window;
+	__u16 checksum;
 	__u8 header_length; /* TCP's */
 	__u8 flags;
 	__u8 protocol;
@@ -184,25 +186,45 @@ static __always_inline __u32 fill_tuple(struct bpf_sock_tuple *tuple, const stru
 	return sizeof(tuple->ipv4);
 }
 
+/*
+ * A header where it lies, or else copied to `spare`; NULL if the packet ends before it does. Never
+ * write through this: a program that may do so has the kernel copy every cloned packet first.
+ */
+static __always_inline const void *header_at(struct __sk_buff *skb, const struct segment *seg,
+					     __u64 at, void *spare, __u32 size)
+{
+	if (at + size > seg->end)
+		return NULL;
+	barrier_var(at); /* so that the bound is put on the register that is then added */
+	if (at <= MAX_DIRECT_OFFSET) {
+		const void *header = (const void *)(long)skb->data + at;
+
+		if (header + size <= (const void *)(long)skb->data_end)
+			return header;
+	}
+	return bpf_skb_load_bytes(skb, at, spare, size) ? NULL : spare;
+}
+
 static __always_inline enum fault parse_ipv4(struct __sk_buff *skb, struct segment *seg)
 {
-	struct ipv4_header ip;
+	struct ipv4_header spare;
+	const struct ipv4_header *ip = header_at(skb, seg, seg->l3, &spare, sizeof(spare));
 	__u32 limit = seg->end;
 
-	if (seg->l3 + sizeof(ip) > limit || bpf_skb_load_bytes(skb, seg->l3, &ip, sizeof(ip)))
+	if (!ip)
 		return TRUNCATED;
-	seg->flow.client.words[0] = ip.source;
-	seg->flow.service.words[0] = ip.destination;
-	seg->fragment = ip.fragment & bpf_htons(IPV4_MORE_FRAGMENTS | IPV4_FRAGMENT_OFFSET);
-	if (!(ip.fragment & bpf_htons(IPV4_FRAGMENT_OFFSET)))
-		seg->protocol = ip.protocol;
+	seg->flow.client.words[0] = ip->source;
+	seg->flow.service.words[0] = ip->destination;
+	seg->fragment = ip->fragment & bpf_htons(IPV4_MORE_FRAGMENTS | IPV4_FRAGMENT_OFFSET);
+	if (!(ip->fragment & bpf_htons(IPV4_FRAGMENT_OFFSET)))
+		seg->protocol = ip->protocol;
 	else
-		seg->is_later_fragment = ip.protocol == PROTOCOL_TCP;
-	seg->l4 = seg->l3 + (ip.version_length & 0xf) * 4;
+		seg->is_later_fragment = ip->protocol == PROTOCOL_TCP;
+	seg->l4 = seg->l3 + (ip->version_length & 0xf) * 4;
 	/* A super-packet that is too long for the field has 0 there. */
-	if (ip.total_length || !skb->gso_size)
-		seg->end = seg->l3 + bpf_ntohs(ip.total_length);
-	if (ip.version_length >> 4 != IPV4 || seg->l4 < seg->l3 + sizeof(ip) || seg->end < seg->l4)
+	if (ip->total_length || !skb->gso_size)
+		seg->end = seg->l3 + bpf_ntohs(ip->total_length);
+	if (ip->version_length >> 4 != IPV4 || seg->l4 < seg->l3 + sizeof(*ip) || seg->end < seg->l4)
 		return MALFORMED;
 	return seg->end > limit ? TRUNCATED : INTACT;
 }
@@ -237,41 +259,49 @@ static __always_inline void skip_extensions(struct __sk_buff *skb, struct segmen
 
 static __always_inline enum fault parse_ipv6(struct __sk_buff *skb, struct segment *seg)
 {
-	struct ipv6_header ip;
+	struct ipv6_header spare;
+	const struct ipv6_header *ip = header_at(skb, seg, seg->l3, &spare, sizeof(spare));
 	__u32 limit = seg->end;
 	bool cut = false;
 
-	if (seg->l3 + sizeof(ip) > limit || bpf_skb_load_bytes(skb, seg->l3, &ip, sizeof(ip)))
+	if (!ip)
 		return TRUNCATED;
-	seg->flow.client = ip.source;
-	seg->flow.service = ip.destination;
-	seg->l4 = seg->l3 + sizeof(ip);
-	if (ip.payload_length || !skb->gso_size) {
-		cut = seg->l4 + bpf_ntohs(ip.payload_length) > limit;
+	seg->flow.client = ip->source;
+	seg->flow.service = ip->destination;
+	seg->l4 = seg->l3 + sizeof(*ip);
+	if (ip->payload_length || !skb->gso_size) {
+		cut = seg->l4 + bpf_ntohs(ip->payload_length) > limit;
 		if (!cut)
-			seg->end = seg->l4 + bpf_ntohs(ip.payload_length);
+			seg->end = seg->l4 + bpf_ntohs(ip->payload_length);
 	}
-	skip_extensions(skb, seg, ip.next_header);
-	if (bpf_ntohl(ip.version_class_label) >> 28 != IPV6)
+	skip_extensions(skb, seg, ip->next_header);
+	if (bpf_ntohl(ip->version_class_label) >> 28 != IPV6)
 		return MALFORMED;
 	return cut ? TRUNCATED : INTACT;
 }
 
+static __always_inline void read_tcp(struct segment *seg, const struct tcp_header *tcp)
+{
+	seg->has_ports = true;
+	seg->flow.client_port = tcp->source;
+	seg->flow.service_port = tcp->destination;
+	seg->seq = bpf_ntohl(tcp->seq);
+	seg->ack = bpf_ntohl(tcp->ack);
+	seg->window = bpf_ntohs(tcp->window);
+	seg->checksum = tcp->checksum;
+	seg->flags = tcp->flags;
+	seg->header_length = (tcp->data_offset >> 4) * 4;
+}
+
 static __always_inline enum fault parse_tcp(struct __sk_buff *skb, struct segment *seg)
 {
-	struct tcp_header tcp;
+	struct tcp_header spare;
+	const struct tcp_header *tcp = header_at(skb, seg, seg->l4, &spare, sizeof(spare));
 
-	if (seg->l4 + sizeof(tcp) > seg->end || bpf_skb_load_bytes(skb, seg->l4, &tcp, sizeof(tcp)))
+	if (!tcp)
 		return TRUNCATED;
-	seg->has_ports = true;
-	seg->flow.client_port = tcp.source;
-	seg->flow.service_port = tcp.destination;
-	seg->seq = bpf_ntohl(tcp.seq);
-	seg->ack = bpf_ntohl(tcp.ack);
-	seg->window = bpf_ntohs(tcp.window);
-	seg->flags = tcp.flags;
-	seg->header_length = (tcp.data_offset >> 4) * 4;
-	if (seg->header_length < sizeof(tcp))
+	read_tcp(seg, tcp);
+	if (seg->header_length < sizeof(*tcp))
 		return MALFORMED;
 	return seg->l4 + seg->header_length > seg->end ? TRUNCATED : INTACT;
 }

@@ -6,10 +6,16 @@
 
 #define CHECKSUM_NONE 0
 #define CHECKSUM_COMPLETE 2
+#define CHECKSUM_PARTIAL 3
 
 /* Keeps up the sum over the whole packet that some devices pass along. */
 #define store_received(skb, at, value) \
 	bpf_skb_store_bytes(skb, at, value, sizeof(*(value)), BPF_F_RECOMPUTE_CSUM)
+
+static __always_inline int checksum_state(struct __sk_buff *skb)
+{
+	return BPF_CORE_READ_BITFIELD(kernel_skb(skb), ip_summed);
+}
 
 static __always_inline __u32 checksum_offset(const struct segment *seg)
 {
@@ -65,7 +71,7 @@ __noinline int header_checksum(struct __sk_buff *skb, const struct segment *seg,
 /* Whether a segment without payload is damaged, which the stack would notice only after us. */
 static __always_inline bool is_damaged(struct __sk_buff *skb, const struct segment *seg)
 {
-	int state = BPF_CORE_READ_BITFIELD(kernel_skb(skb), ip_summed);
+	int state = checksum_state(skb);
 
 	return (state == CHECKSUM_NONE || state == CHECKSUM_COMPLETE) && !payload_length(seg) &&
 	       header_checksum(skb, seg, seg->header_length);

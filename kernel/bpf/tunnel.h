@@ -1,14 +1,10 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* The multipoint tunnel, without a device. anycastd/core/tunnel.py makes the same bytes. */
+/* The multipoint tunnel, without a device. */
 #pragma once
 
 #include "counters.h"
-#include "geneve.h"
-#include "gre.h"
 #include "icmp.h"
-#include "rewrite.h"
-
-#define TUNNEL_TTL 64
+#include "outer.h"
 
 #define ETHERTYPE_PROBE 0x88b5
 #define PROBE_QUESTION 1
@@ -25,12 +21,6 @@ struct probe {
  */
 __u32 probe_answers[MAX_SLOTS][2] SEC(".data.answers");
 
-static __always_inline __u32 tunnel_overhead(void)
-{
-	return ip_header_length(settings.tunnel_family) +
-	       (settings.sends_geneve ? sizeof(struct geneve_header) : sizeof(struct gre_header));
-}
-
 static __always_inline int drop_faulty(enum fault fault)
 {
 	return drop(fault == TRUNCATED ? DROPPED_TRUNCATED : DROPPED_MALFORMED);
@@ -41,46 +31,6 @@ static __always_inline long set_ethertype(struct __sk_buff *skb, __u32 l3, __u32
 	__be16 type = ethertype_of(family);
 
 	return l3 ? bpf_skb_store_bytes(skb, l3 - sizeof(type), &type, sizeof(type), 0) : 0;
-}
-
-/*
- * A super-packet and our headers can be too long for the field. It then holds 0, as in the kernel's
- * own BIG TCP, and segmentation writes the real lengths before the packet leaves.
- */
-static __always_inline __be16 length_field(__u32 length)
-{
-	return length > 0xffff ? 0 : bpf_htons(length);
-}
-
-static __always_inline long write_outer(struct __sk_buff *skb, __u32 l3, const struct peer *peer,
-					__u8 protocol, __u32 payload)
-{
-	if (settings.tunnel_family == IPV4) {
-		struct ipv4_header ip = {
-			.version_length = IPV4 << 4 | sizeof(ip) / 4,
-			.total_length = length_field(sizeof(ip) + payload),
-			.fragment = bpf_htons(IPV4_DONT_FRAGMENT),
-			.ttl = TUNNEL_TTL,
-			.protocol = protocol,
-			.source = settings.local.words[0],
-			.destination = peer->address.words[0],
-		};
-
-		ip.checksum = finish_checksum(bpf_csum_diff(NULL, 0, (__be32 *)&ip, sizeof(ip), 0));
-		return store_received(skb, l3, &ip);
-	} else {
-		struct ipv6_header ip = {
-			.version_class_label = bpf_htonl(IPV6 << 28),
-			.payload_length = length_field(payload),
-			.next_header = protocol,
-			.hop_limit = TUNNEL_TTL,
-			.destination = peer->address,
-		};
-
-		for (int i = 0; i < 4; i++)
-			ip.source.words[i] = settings.local.words[i];
-		return store_received(skb, l3, &ip);
-	}
 }
 
 /* A super-packet is as big as the segments that it will be cut into. */
@@ -106,41 +56,29 @@ static __always_inline int redirect_to(struct __sk_buff *skb, __u32 l3, __u32 if
 						 bpf_redirect_neigh(ifindex, NULL, 0, 0);
 }
 
-static __always_inline long write_tunnel_header(struct __sk_buff *skb, const struct segment *seg,
-						__u32 slot, __u32 length)
+/* What the kernel must know if it, or a device, is yet to cut the packet up or sum it. */
+static __always_inline __u64 encapsulation_flags(struct __sk_buff *skb, const struct segment *seg)
 {
-	__u32 at = seg->l3 + ip_header_length(settings.tunnel_family);
-	__be16 ethertype = ethertype_of(seg->flow.family);
-
-	if (settings.sends_geneve) {
-		__u64 tag = geneve_tag(&seg->flow, vouched_for(seg, settings.slot, slot), 0, 0);
-		struct geneve_header geneve = geneve_header_for(
-			ethertype, source_port_of(&seg->flow), length_field(length), tag);
-
-		return store_received(skb, at, &geneve);
-	} else {
-		struct gre_header gre = gre_header_for(ethertype);
-
-		return store_received(skb, at, &gre);
-	}
+	if (!skb->gso_size && checksum_state(skb) != CHECKSUM_PARTIAL &&
+	    seg->flow.family == settings.tunnel_family)
+		return 0;
+	return BPF_F_ADJ_ROOM_FIXED_GSO |
+	       (settings.sends_geneve ? BPF_F_ADJ_ROOM_ENCAP_L4_UDP : BPF_F_ADJ_ROOM_ENCAP_L4_GRE) |
+	       (settings.tunnel_family == IPV4 ? BPF_F_ADJ_ROOM_ENCAP_L3_IPV4 :
+						 BPF_F_ADJ_ROOM_ENCAP_L3_IPV6);
 }
 
 static __noinline int send_to_peer(struct __sk_buff *skb, const struct segment *seg,
 				   const struct peer *peer, __u32 slot)
 {
-	__u32 length = tunnel_overhead() - ip_header_length(settings.tunnel_family) + seg->end - seg->l3;
-	__u64 flags = BPF_F_ADJ_ROOM_FIXED_GSO |
-		      (settings.sends_geneve ? BPF_F_ADJ_ROOM_ENCAP_L4_UDP :
-					       BPF_F_ADJ_ROOM_ENCAP_L4_GRE) |
-		      (settings.tunnel_family == IPV4 ? BPF_F_ADJ_ROOM_ENCAP_L3_IPV4 :
-							BPF_F_ADJ_ROOM_ENCAP_L3_IPV6);
+	struct outer outer;
 
 	if (!peer->ifindex)
 		return drop(DROPPED_NO_ROUTE);
-	if (bpf_skb_adjust_room(skb, tunnel_overhead(), BPF_ADJ_ROOM_MAC, flags) ||
-	    write_outer(skb, seg->l3, peer, settings.sends_geneve ? PROTOCOL_UDP : PROTOCOL_GRE,
-			length) ||
-	    write_tunnel_header(skb, seg, slot, length))
+	make_outer(&outer, seg, peer, slot);
+	if (bpf_skb_adjust_room(skb, tunnel_overhead(), BPF_ADJ_ROOM_MAC,
+				encapsulation_flags(skb, seg)) ||
+	    bpf_skb_store_bytes(skb, seg->l3, &outer, tunnel_overhead(), BPF_F_RECOMPUTE_CSUM))
 		return drop(DROPPED_KERNEL_ERROR);
 	count(TUNNEL_SENT);
 	return redirect_to(skb, seg->l3, peer->ifindex);
@@ -158,6 +96,7 @@ static __noinline int meet_probe(struct __sk_buff *skb, const struct segment *ou
 {
 	struct peer *peer = bpf_map_lookup_elem(&peers, &slot);
 	__u32 *answers = probe_answers[slot % MAX_SLOTS];
+	struct ipv6_header ip; /* or IPv4's */
 	struct probe probe;
 
 	if (!peer || !read_at(skb, outer, at, &probe, sizeof(probe)))
@@ -173,8 +112,10 @@ static __noinline int meet_probe(struct __sk_buff *skb, const struct segment *ou
 	    outer->l4 - outer->l3 != ip_header_length(settings.tunnel_family))
 		return drop(DROPPED_MALFORMED);
 	probe.kind = PROBE_ANSWER;
+	make_ip_header(&ip, peer, outer->protocol, outer->end - outer->l4);
 	if (store_received(skb, at, &probe) ||
-	    write_outer(skb, outer->l3, peer, outer->protocol, outer->end - outer->l4))
+	    bpf_skb_store_bytes(skb, outer->l3, &ip, ip_header_length(settings.tunnel_family),
+				BPF_F_RECOMPUTE_CSUM))
 		return drop(DROPPED_KERNEL_ERROR);
 	/* A route that has just come back may be news to the daemon. */
 	return redirect_to(skb, outer->l3, peer->ifindex ?: skb->ifindex);

@@ -2,25 +2,22 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from html import escape
 
 from anycastd.config import Config
 from anycastd.core.ranges import SPACE
 from netns_lab.report.traces import Trace
+from netns_lab.svg import COLOURS, FAINT, INK, LINE, RED, WIDTH, document, line, text
 from netns_lab.topology import VIP
 
-_WIDTH, _PANEL, _MARGIN = 960, 480, 96
+_PANEL, _MARGIN = WIDTH // 2, 96
 _PLOT = _PANEL - _MARGIN - 24
 _ROWS, _ROW = 12, 20
 _PLOTTED, _PLOT_HEIGHT = 200, 300
 _TOP = 62
-# Okabe and Ito's, which the colour-blind can tell apart.
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8c6d31", "#6b6ecf", "#444444")
-_INK, _FAINT, _LINE, _RED = "#1d2430", "#5b6675", "#d5dae1", "#c0172b"
 
 
 def topology(config: Config) -> str:
-    shown = config.nodes[: len(_COLOURS)]
+    shown = config.nodes[: len(COLOURS)]
     height = 64 * len(shown) + 30
     middle, colours, parts = 32 * len(shown), _colours(config), []
 
@@ -28,21 +25,21 @@ def topology(config: Config) -> str:
         return (
             f'<rect x="{x}" y="{y - 25}" width="{width}" height="50" rx="6" fill="#fff" '
             f'stroke="{colour}" stroke-width="2"/>'
-            + _text(x + 12, y - 4, title, fill=colour, font_weight="bold")
-            + _text(x + 12, y + 15, detail, fill=_FAINT)
+            + text(x + 12, y - 4, title, fill=colour, font_weight="bold")
+            + text(x + 12, y + 15, detail, fill=FAINT)
         )
 
-    parts.append(_line(130, middle, 220, middle, _FAINT))
+    parts.append(line(130, middle, 220, middle, FAINT))
     for row, node in enumerate(shown):
         span = config.plan.home_range(node.slot)
         detail = f"{node.address}, slot {node.slot}: {span.first:08x} to {span.last:08x}"
-        parts.append(_line(440, middle, 560, 32 + 64 * row, _FAINT))
+        parts.append(line(440, middle, 560, 32 + 64 * row, FAINT))
         parts.append(box(560, 32 + 64 * row, 380, node.name, detail, colours[node.name]))
-    parts.append(box(10, middle, 120, "client", "unmodified", _INK))
-    parts.append(box(220, middle, 220, "router", "picks a node for each packet", _INK))
+    parts.append(box(10, middle, 120, "client", "unmodified", INK))
+    parts.append(box(220, middle, 220, "router", "picks a node for each packet", INK))
     more = f" {len(config.nodes) - len(shown)} more are not shown." * (shown != config.nodes)
-    parts.append(_text(10, height - 8, f"Every node has {VIP[4]} and {VIP[6]}.{more}", fill=_FAINT))
-    return _svg("The lab's network", height, parts)
+    parts.append(text(10, height - 8, f"Every node has {VIP[4]} and {VIP[6]}.{more}", fill=FAINT))
+    return document("The lab's network", height, parts)
 
 
 def timelines(traces: Mapping[str, Trace]) -> str:
@@ -60,8 +57,8 @@ def timelines(traces: Mapping[str, Trace]) -> str:
         for row, connection in enumerate(sample):
             y, began = _TOP + row * _ROW + _ROW // 2, connection.arrivals[0].time
             owner = str(connection.owner)
-            yield _text(_MARGIN - 10, y + 4, f"on {owner}", fill=colours[owner], text_anchor="end")
-            yield _line(_MARGIN, y, _MARGIN + _PLOT * lives[row] / longest, y, _LINE)
+            yield text(_MARGIN - 10, y + 4, f"on {owner}", fill=colours[owner], text_anchor="end")
+            yield line(_MARGIN, y, _MARGIN + _PLOT * lives[row] / longest, y, LINE)
             # A lane for each node, so that packets of one instant do not hide each other.
             lanes = {name: (i % 4 - 1) * 4 for i, name in enumerate(colours)}
             marks = {
@@ -91,22 +88,22 @@ def numbers(traces: Mapping[str, Trace]) -> str:
         def y_of(number: int) -> float:
             return bottom - _PLOT_HEIGHT * number / top
 
-        yield _band(_TOP, _PLOT_HEIGHT, _LINE)
+        yield _band(_TOP, _PLOT_HEIGHT, LINE)
         for node in config.nodes:
             span = config.plan.home_range(node.slot)
             y, height = y_of(span.last), y_of(span.first) - y_of(span.last)
             yield _band(y, height, colours[node.name])
             if height > 12:
                 label = f"{node.name}'s range"
-                yield _text(
+                yield text(
                     _MARGIN - 6,
                     y + height / 2 + 4,
                     label,
                     fill=colours[node.name],
                     text_anchor="end",
                 )
-        yield _text(
-            _MARGIN - 6, _TOP + 8, f"{top - 1:08x}", fill=_FAINT, text_anchor="end", font_size=11
+        yield text(
+            _MARGIN - 6, _TOP + 8, f"{top - 1:08x}", fill=FAINT, text_anchor="end", font_size=11
         )
         yield from _time_axis(bottom, longest, "since the first ACK")
         marks = {
@@ -129,21 +126,21 @@ def numbers(traces: Mapping[str, Trace]) -> str:
 def _side_by_side(
     title: str, traces: Mapping[str, Trace], panel: Callable[[Trace], Iterator[str]], height: int
 ) -> str:
-    parts, x = [_text(10, 18, "Received by", fill=_FAINT)], 100
-    for name, colour in list(_colours(next(iter(traces.values())).config).items())[: len(_COLOURS)]:
-        parts += [_dot(x, 14, colour, 4), _text(x + 9, 18, name)]
+    parts, x = [text(10, 18, "Received by", fill=FAINT)], 100
+    for name, colour in list(_colours(next(iter(traces.values())).config).items())[: len(COLOURS)]:
+        parts += [_dot(x, 14, colour, 4), text(x + 9, 18, name)]
         x += 32 + 7 * len(name)
-    parts += [_cross(x + 20, 14), _text(x + 30, 18, "reset by a node")]
+    parts += [_cross(x + 20, 14), text(x + 30, 18, "reset by a node")]
     for index, (heading, trace) in enumerate(traces.items()):
         parts.append(f'<g transform="translate({index * _PANEL})">')
-        parts.append(_text(_MARGIN, _TOP - 12, heading, font_weight="bold", font_size=15))
+        parts.append(text(_MARGIN, _TOP - 12, heading, font_weight="bold", font_size=15))
         parts += (
             panel(trace)
             if trace.connections
-            else [_text(_MARGIN, _TOP + 14, "No handshake was captured.")]
+            else [text(_MARGIN, _TOP + 14, "No handshake was captured.")]
         )
         parts.append("</g>")
-    return _svg(title, height, parts)
+    return document(title, height, parts)
 
 
 def _rounded_up(seconds: float) -> float:
@@ -154,40 +151,22 @@ def _rounded_up(seconds: float) -> float:
 
 def _time_axis(y: float, longest: float, meaning: str) -> Iterator[str]:
     unit, factor = ("ms", 1000) if longest < 2 else ("s", 1)
-    yield _line(_MARGIN, y, _MARGIN + _PLOT, y, _FAINT)
+    yield line(_MARGIN, y, _MARGIN + _PLOT, y, FAINT)
     for step in range(5):
         x = _MARGIN + _PLOT * step / 4
-        yield _line(x, y, x, y + 4, _FAINT)
-        yield _text(
+        yield line(x, y, x, y + 4, FAINT)
+        yield text(
             x,
             y + 18,
             f"{longest * factor * step / 4:g}",
-            fill=_FAINT,
+            fill=FAINT,
             text_anchor="middle",
         )
-    yield _text(_MARGIN + _PLOT / 2, y + 36, f"{unit} {meaning}", fill=_FAINT, text_anchor="middle")
+    yield text(_MARGIN + _PLOT / 2, y + 36, f"{unit} {meaning}", fill=FAINT, text_anchor="middle")
 
 
 def _colours(config: Config) -> dict[str, str]:
-    return {node.name: _COLOURS[i % len(_COLOURS)] for i, node in enumerate(config.nodes)}
-
-
-def _svg(title: str, height: int, parts: list[str]) -> str:
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" role="img" width="{_WIDTH}" height="{height}" '
-        f'viewBox="0 0 {_WIDTH} {height}" font-family="system-ui, sans-serif" font-size="13" '
-        f'fill="{_INK}"><title>{escape(title)}</title>'
-        f'<rect width="100%" height="100%" fill="#fff"/>{"".join(parts)}</svg>'
-    )
-
-
-def _text(x: float, y: float, words: str, **style: object) -> str:
-    attributes = "".join(f' {name.replace("_", "-")}="{value}"' for name, value in style.items())
-    return f'<text x="{x:.0f}" y="{y:.0f}"{attributes}>{escape(words)}</text>'
-
-
-def _line(x1: float, y1: float, x2: float, y2: float, colour: str) -> str:
-    return f'<path d="M{x1:.0f} {y1:.0f}L{x2:.0f} {y2:.0f}" stroke="{colour}"/>'
+    return {node.name: COLOURS[i % len(COLOURS)] for i, node in enumerate(config.nodes)}
 
 
 def _band(y: float, height: float, colour: str) -> str:
@@ -200,4 +179,4 @@ def _dot(x: float, y: float, colour: str, radius: int = 2) -> str:
 
 
 def _cross(x: float, y: float) -> str:
-    return f'<path d="M{x - 4:.0f} {y - 4:.0f}l8 8m0 -8l-8 8" stroke="{_RED}" stroke-width="1.6"/>'
+    return f'<path d="M{x - 4:.0f} {y - 4:.0f}l8 8m0 -8l-8 8" stroke="{RED}" stroke-width="1.6"/>'

@@ -30,11 +30,13 @@ SERVICES = (
 )
 
 
-def make_role(outer, slots=16, name="n1", **settings):
+def make_role(outer, slots=16, name="n1", services=SERVICES, xdp=(), **settings):
     """The node has slot 1; its peers have the first slot and, unless that is 1, the last."""
     network = "10.9.0." if outer == 4 else "2001:db8:9::"
-    nodes = [Node(f"n{s}", s, ip_address(f"{network}{s % 200 + 1}")) for s in {1, 0, slots - 1}]
-    config = Config(SERVICES, tuple(nodes), Path(), SECRETS, slots=slots, **settings)
+    nodes = [
+        Node(f"n{s}", s, ip_address(f"{network}{s % 200 + 1}"), xdp=xdp) for s in {1, 0, slots - 1}
+    ]
+    config = Config(services, tuple(nodes), Path(), SECRETS, slots=slots, **settings)
     return Role(config, config.node(name), Path())
 
 

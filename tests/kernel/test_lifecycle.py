@@ -354,16 +354,12 @@ def without_btf(tmp_path):
         ),
         (lambda _: ("unshare", "--user", "--map-root-user"), "as root on the host itself"),
         (lambda _: hiding(("/dev/null", library("libbpf.so.1"))), "apt install libbpf1"),
-        (
-            lambda _: hiding(("/dev/null", library("libnetfilter_queue.so.1"))),
-            "libnetfilter-queue1",
-        ),
         (lambda _: hiding(("/dev/null", tool("iptables"))), "apt install iptables"),
         (without_btf, "CONFIG_DEBUG_INFO_BTF"),
         (without_the_kfunc, "boot Linux 6.9 or newer"),
         (with_failing_ip6tables, "no such target"),
     ],
-    ids=["privilege", "container", "libbpf", "libnfq", "iptables", "btf", "kfunc", "rule"],
+    ids=["privilege", "container", "libbpf", "iptables", "btf", "kfunc", "rule"],
 )
 def test_what_is_missing_gives_one_sentence_and_installs_nothing(
     paris, cluster, tmp_path, handicap, advice

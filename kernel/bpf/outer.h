@@ -1,0 +1,92 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* The headers around a tunnelled packet. anycastd/core/tunnel.py makes the same bytes. */
+#pragma once
+
+#include "geneve.h"
+#include "gre.h"
+#include "rewrite.h"
+
+#define TUNNEL_TTL 64
+
+struct outer {
+	__u32 words[(sizeof(struct ipv6_header) + sizeof(struct geneve_header)) / 4];
+};
+
+static __always_inline __u32 tunnel_header_length(void)
+{
+	return settings.sends_geneve ? sizeof(struct geneve_header) : sizeof(struct gre_header);
+}
+
+static __always_inline __u32 tunnel_overhead(void)
+{
+	return ip_header_length(settings.tunnel_family) + tunnel_header_length();
+}
+
+static __always_inline __u8 tunnel_protocol(void)
+{
+	return settings.sends_geneve ? PROTOCOL_UDP : PROTOCOL_GRE;
+}
+
+/*
+ * A super-packet and our headers can be too long for the field. It then holds 0, as in the kernel's
+ * own BIG TCP, and segmentation writes the real lengths before the packet leaves.
+ */
+static __always_inline __be16 length_field(__u32 length)
+{
+	return length > 0xffff ? 0 : bpf_htons(length);
+}
+
+static __always_inline __u32 halves_added(__u32 word)
+{
+	return (word >> 16) + (word & 0xffff);
+}
+
+/* Returns where it ends. */
+static __always_inline void *make_ip_header(void *to, const struct peer *peer, __u8 protocol,
+					    __u32 payload)
+{
+	struct ipv4_header *ipv4 = to;
+	struct ipv6_header *ipv6 = to;
+
+	if (settings.tunnel_family == IPV4) {
+		struct ipv4_header ip = {
+			.version_length = IPV4 << 4 | sizeof(ip) / 4,
+			.total_length = length_field(sizeof(ip) + payload),
+			.fragment = bpf_htons(IPV4_DONT_FRAGMENT),
+			.ttl = TUNNEL_TTL,
+			.protocol = protocol,
+			.source = settings.local.words[0],
+			.destination = peer->address.words[0],
+		};
+
+		ip.checksum = finish_checksum(bpf_htons(ip.version_length << 8) + ip.total_length +
+					      ip.fragment + bpf_htons(ip.ttl << 8 | protocol) +
+					      halves_added(ip.source) + halves_added(ip.destination));
+		*ipv4 = ip;
+		return ipv4 + 1;
+	}
+	ipv6->version_class_label = bpf_htonl(IPV6 << 28);
+	ipv6->payload_length = length_field(payload);
+	ipv6->next_header = protocol;
+	ipv6->hop_limit = TUNNEL_TTL;
+	ipv6->destination = peer->address;
+	for (int i = 0; i < 4; i++)
+		ipv6->source.words[i] = settings.local.words[i];
+	return ipv6 + 1;
+}
+
+/* Writes tunnel_overhead() bytes. */
+static __always_inline void make_outer(void *to, const struct segment *seg, const struct peer *peer,
+				       __u32 slot)
+{
+	__u32 length = tunnel_header_length() + seg->end - seg->l3;
+	__be16 ethertype = ethertype_of(seg->flow.family);
+	void *tunnel = make_ip_header(to, peer, tunnel_protocol(), length);
+
+	if (settings.sends_geneve)
+		*(struct geneve_header *)tunnel = geneve_header_for(
+			ethertype, source_port_of(&seg->flow), length_field(length),
+			geneve_tag(&seg->flow, vouched_for(seg, settings.slot, slot), 0, 0));
+	else
+		*(struct gre_header *)tunnel = gre_header_for(ethertype);
+}

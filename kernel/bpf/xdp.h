@@ -1,0 +1,101 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * The XDP stage only repeats what tc has just done: it sends a noted stranger's next segments back
+ * out of the interface, with the Ethernet addresses that the last tunnelled packet left with. All
+ * else goes on to tc, and so does each flow when its note expires. That keeps the route and the
+ * neighbour fresh without bpf_fib_lookup(), which would need forwarding to be on.
+ */
+#pragma once
+
+#include "counters.h"
+#include "outer.h"
+#include "plain.h"
+#include "strangers.h"
+
+struct mac {
+	__u16 halves[3];
+};
+
+struct ethernet_header {
+	struct mac destination, source;
+	__be16 type;
+};
+
+struct next_hop {
+	struct mac neighbour, ours;
+	__u32 period; /* of notes, in which it was seen */
+};
+
+/* By slot. */
+struct next_hop next_hops[MAX_SLOTS] SEC(".data.hops");
+
+static __always_inline bool same_mac(const struct mac *a, const struct mac *b)
+{
+	return !((a->halves[0] ^ b->halves[0]) | (a->halves[1] ^ b->halves[1]) |
+		 (a->halves[2] ^ b->halves[2]));
+}
+
+/* Of a packet on its way out that is no segment. */
+static __noinline void note_next_hop(struct __sk_buff *skb, const struct segment *outer)
+{
+	struct ethernet_header ethernet;
+	struct peer *peer;
+	__u32 *slot;
+
+	if (outer->protocol == tunnel_protocol() && outer->l3 == ETHERNET_LEN &&
+	    outer->flow.family == settings.tunnel_family &&
+	    same_address(&settings.local, &outer->flow.client) &&
+	    (slot = bpf_map_lookup_elem(&peer_slots, &outer->flow.service)) &&
+	    (peer = reachable_peer(*slot)) && peer->ifindex == skb->ifindex &&
+	    !bpf_skb_load_bytes(skb, 0, &ethernet, sizeof(ethernet)))
+		next_hops[*slot % MAX_SLOTS] =
+			(struct next_hop){ ethernet.destination, ethernet.source, note_period() };
+}
+
+/* A virtual device may hand over a packet whose checksum is yet to be made. Only tc keeps that. */
+static __always_inline bool may_lack_checksum(const struct segment *seg)
+{
+	__u32 sum = bpf_htons(PROTOCOL_TCP) + bpf_htons(seg->end - seg->l4);
+
+	for (int i = 0; i < 4; i++)
+		sum += halves_added(seg->flow.client.words[i]) +
+		       halves_added(seg->flow.service.words[i]);
+	return (__u16)~finish_checksum(sum) == seg->checksum;
+}
+
+/* Whether the frame is a sound segment that could be sent on as it is. */
+static __always_inline bool read_frame(struct segment *seg, struct xdp_md *frame)
+{
+	const struct ethernet_header *ethernet = (const void *)(long)frame->data;
+	const void *limit = (const void *)(long)frame->data_end;
+	__u32 family;
+
+	return (const void *)(ethernet + 1) <= limit && (family = family_of(ethernet->type)) &&
+	       read_plain(seg, ethernet, limit, family, ETHERNET_LEN, limit - (const void *)ethernet) &&
+	       seg->protocol == PROTOCOL_TCP && seg->header_length >= sizeof(struct tcp_header) &&
+	       seg->l4 + seg->header_length <= seg->end;
+}
+
+static __always_inline int send_back_out(struct xdp_md *frame, const struct segment *seg, __u8 slot)
+{
+	struct ethernet_header *ethernet = (void *)(long)frame->data;
+	const struct next_hop *hop = &next_hops[slot];
+	const struct peer *peer = reachable_peer(slot);
+
+	if (!peer || peer->ifindex != frame->ingress_ifindex || hop->period != note_period() ||
+	    (void *)(ethernet + 1) > (void *)(long)frame->data_end ||
+	    !same_mac(&ethernet->destination, &hop->ours) ||
+	    tunnel_overhead() + seg->end - seg->l3 > peer->mtu || may_lack_checksum(seg) ||
+	    bpf_xdp_adjust_head(frame, -tunnel_overhead()))
+		return XDP_PASS;
+	ethernet = (void *)(long)frame->data;
+	/* For the verifier: the segment is longer than that. */
+	if ((void *)(ethernet + 1) + tunnel_overhead() > (void *)(long)frame->data_end)
+		return XDP_ABORTED;
+	*ethernet = (struct ethernet_header){ hop->neighbour, hop->ours,
+					      ethertype_of(settings.tunnel_family) };
+	make_outer(ethernet + 1, seg, peer, slot);
+	count(TUNNEL_SENT);
+	count(TUNNEL_SENT_BY_XDP);
+	return XDP_TX;
+}

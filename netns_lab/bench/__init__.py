@@ -1,0 +1,15 @@
+"""`anycast-lab bench`. docs/performance.md has the method and the figures."""
+
+PARTS = {
+    "paths": "throughput and connections a second, against stock Linux",
+    "rivals": "a detour's CPU and latency, beside kernel forwarding, NAT and HAProxy",
+    "packet": "the eBPF hook's time for one packet",
+    "growth": "the same, with many nodes and many announced connections",
+    "queue": "the daemon's CPU for a packet that it forwards",
+    "idle": "a daemon's memory, CPU and time to start",
+    "cluster": "32 daemons that start at once",
+}
+
+
+def describe_parts() -> str:
+    return "\b\nParts:\n" + "\n".join(f"  {name:8} {what}" for name, what in PARTS.items())

@@ -1,0 +1,142 @@
+"""One round of each kind of traffic.
+
+On bare sockets one thread plays both ends. So the kernel does nearly all the work, and no
+application hides what is added to it.
+"""
+
+import contextlib
+import re
+import select
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from netns_lab import servers
+from netns_lab.bench.courses import BARE_PORT, Course
+from netns_lab.host import LabError
+from netns_lab.scale import patience, scaled
+from netns_lab.topology import SOCKET_FAMILY, VIP
+from netns_lab.traffic import CURL_OPTIONS, MIB, url
+
+BULK = scaled(32 * MIB, emulated=4 * MIB)
+CONNECTIONS = scaled(200, emulated=40)
+EXCHANGES = scaled(1000, emulated=100)
+
+_CHUNK = memoryview(bytearray(256 * 1024))
+_REQUEST, _RESPONSE = bytes(100), bytes(1000)
+_PATIENCE = int(patience(20))  # seconds
+
+
+def download(course: Course) -> float:
+    """Seconds for each byte."""
+    with _connection(course) as (client, server):
+        return _pump(server, client) / BULK
+
+
+def upload(course: Course) -> float:
+    with _connection(course) as (client, server):
+        return _pump(client, server) / BULK
+
+
+def http_download(course: Course) -> float:
+    """Seconds for each byte, by curl's own clock."""
+    return _curl(course, "download", url(course.family, course.published(BULK)))
+
+
+def http_upload(course: Course) -> float:
+    source = servers.web_root(course.lab) / course.published(BULK)[1:]
+    return _curl(course, "upload", "--upload-file", source, url(course.family, "/uploads/bench"))
+
+
+def _curl(course: Course, direction: str, *arguments: str | Path) -> float:
+    figures = f"%{{size_{direction}}} %{{time_pretransfer}} %{{time_total}}"
+    options = (*CURL_OPTIONS, "--output", "/dev/null", "--write-out", figures)
+    size, began, ended = map(float, course.lab.client.run("curl", *options, *arguments).split())
+    if size != BULK:
+        raise LabError("A transfer was cut short.")
+    return (ended - began) / BULK
+
+
+def bare_connections(course: Course) -> float:
+    """Seconds for each, with one request and one response."""
+    family, address, listener = SOCKET_FAMILY[course.family], _address(course), course.listener
+    _limit_waits(listener)  # and so those of the sockets that it makes
+    with course.lab.client.entered():
+        began = time.perf_counter()
+        for _ in range(CONNECTIONS):
+            with socket.socket(family) as client:
+                _limit_waits(client)
+                client.connect(address)
+                client.send(_REQUEST)
+                with listener.accept()[0] as server:
+                    server.recv(4096)
+                    server.send(_RESPONSE)
+                if client.recv(len(_RESPONSE) + 1, socket.MSG_WAITALL) != _RESPONSE:
+                    raise LabError("A response was cut short.")
+        return (time.perf_counter() - began) / CONNECTIONS
+
+
+def http_connections(course: Course) -> float:
+    """Seconds for each, by ab's own clock."""
+    printed = course.lab.client.run(
+        "ab", "-q", "-c", "4", "-n", str(CONNECTIONS), url(course.family, "/")
+    )
+    rate = re.search(r"^Requests per second: +([\d.]+)", printed, re.MULTILINE)
+    if not rate or not re.search(r"^Failed requests: +0$", printed, re.MULTILINE):
+        raise LabError(f"Some of ab's requests failed:\n{printed}")
+    return 1 / float(rate[1])
+
+
+def round_trips(course: Course) -> list[float]:
+    """The seconds that each took, in ascending order."""
+    times, clock = [], time.perf_counter
+    with _connection(course) as (client, server):
+        for _ in range(EXCHANGES):
+            began = clock()
+            client.send(b"?")
+            server.send(server.recv(1))
+            if not client.recv(1):
+                raise LabError("A connection ended early.")
+            times.append(clock() - began)
+    return sorted(times)
+
+
+def _address(course: Course) -> tuple[str, int]:
+    return VIP[course.family], BARE_PORT
+
+
+def _limit_waits(end: socket.socket) -> None:
+    """Python's own timeout would add a system call to each operation."""
+    end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _PATIENCE, 0))
+
+
+@contextlib.contextmanager
+def _connection(course: Course) -> Iterator[tuple[socket.socket, socket.socket]]:
+    with course.lab.client.entered():
+        client = socket.socket(SOCKET_FAMILY[course.family])
+    with client:
+        _limit_waits(client)
+        _limit_waits(course.listener)
+        client.connect(_address(course))
+        with course.listener.accept()[0] as server:
+            yield client, server
+
+
+def _pump(sender: socket.socket, receiver: socket.socket) -> float:
+    sender.setblocking(False)
+    receiver.setblocking(False)
+    unsent = unread = BULK
+    began = time.perf_counter()
+    while unread:
+        readable, writable, _ = select.select([receiver], [sender] * bool(unsent), [], _PATIENCE)
+        if readable:
+            if not (count := receiver.recv_into(_CHUNK)):
+                raise LabError("A connection ended early.")
+            unread -= count
+        elif writable:
+            unsent -= sender.send(_CHUNK[:unsent])
+        else:
+            raise LabError("A transfer stalled.")
+    return time.perf_counter() - began

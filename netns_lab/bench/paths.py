@@ -1,0 +1,114 @@
+"""Whole connections: with the product against stock Linux, and against other ways to detour."""
+
+import contextlib
+import functools
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+from netns_lab.bench import loads
+from netns_lab.bench.courses import Course, course
+from netns_lab.bench.method import Figure, Plan, Section, estimate, race, ratio
+
+_STOCK, _NOISE, _UNSPLIT, _DETOURED = "stock", "stock again (noise)", "unsplit", "detoured"
+_T = TypeVar("_T")
+_Steps = Mapping[str, Sequence[Callable[[Course], None]]]
+
+_OURS: _Steps = {
+    _STOCK: (),
+    _NOISE: (),
+    _UNSPLIT: (Course.run_product,),
+    _DETOURED: (Course.run_product, Course.detour),
+    "plainly forwarded (limit)": (Course.forward_plainly,),
+}
+_RIVALS: _Steps = {
+    _STOCK: (),
+    _NOISE: (),
+    "kernel forwarding": (Course.forward_plainly,),
+    "anycastd": _OURS[_DETOURED],
+    "nftables NAT": (Course.translate,),
+    "HAProxy": (Course.proxy,),
+}
+_THROUGHPUT_TARGETS = {_UNSPLIT: 0.98, _DETOURED: 0.90}
+_RATE_TARGETS = {_UNSPLIT: 0.95, _DETOURED: 0.85}
+
+
+def against_stock(plan: Plan) -> Iterator[Section]:
+    def gigabits(seconds: float) -> str:
+        return f"{8e-9 / seconds:.2f} Gbit/s"
+
+    def rate(seconds: float) -> str:
+        return f"{1 / seconds:,.0f} a second"
+
+    has_targets = plan.setup.datapath == "bpf"
+    with _courses(plan, _OURS) as courses:
+        for title, load, describe, targets in (
+            ("Downloads, nginx and curl", loads.http_download, gigabits, _THROUGHPUT_TARGETS),
+            ("Downloads, bare sockets", loads.download, gigabits, _THROUGHPUT_TARGETS),
+            ("Uploads, nginx and curl", loads.http_upload, gigabits, _THROUGHPUT_TARGETS),
+            ("Uploads, bare sockets", loads.upload, gigabits, _THROUGHPUT_TARGETS),
+            ("Connections a second, nginx and ab", loads.http_connections, rate, _RATE_TARGETS),
+            ("Connections a second, bare sockets", loads.bare_connections, rate, _RATE_TARGETS),
+        ):
+            times = _race(plan, courses, load)
+            figures = [
+                Figure(
+                    name,
+                    ratio(times[_STOCK], times[name]),
+                    describe(statistics.median(times[name])),
+                    at_least=targets.get(name) if has_targets else None,
+                )
+                for name in courses
+                if name != _STOCK
+            ]
+            yield Section(f"{title}, against stock", figures)
+
+
+def against_rivals(plan: Plan) -> Iterator[Section]:
+    with _courses(plan, _RIVALS) as courses:
+        others = [name for name in courses if name != _STOCK]
+        for title, load in (("down", loads.download), ("up", loads.upload)):
+            times = _race(plan, courses, load)
+            figures = [
+                Figure(
+                    name,
+                    ratio(times[name], times[_STOCK]),
+                    f"{statistics.median(times[name]) * 1e9:.3f} ns a byte",
+                )
+                for name in others
+            ]
+            yield Section(f"CPU for each byte {title}, against unsplit", figures)
+        trips = _race(plan, courses, loads.round_trips)
+        for title, share in (("median", 0.5), ("99th percentile", 0.99)):
+            at = {n: [each[int(len(each) * share)] * 1e6 for each in trips[n]] for n in trips}
+            figures = [
+                Figure(
+                    name,
+                    estimate(
+                        [one - other for one, other in zip(at[name], at[_STOCK], strict=True)]
+                    ),
+                    f"{statistics.median(at[name]):.1f} µs in all",
+                )
+                for name in others
+            ]
+            yield Section(f"µs added to a round trip, {title}", figures)
+
+
+def _race(
+    plan: Plan, courses: Mapping[str, Course], load: Callable[[Course], _T]
+) -> dict[str, list[_T]]:
+    entrants = {name: functools.partial(load, each) for name, each in courses.items()}
+    results = race(entrants, plan.rounds)
+    for each in courses.values():
+        each.verify()
+    return results
+
+
+@contextlib.contextmanager
+def _courses(plan: Plan, steps: _Steps) -> Iterator[dict[str, Course]]:
+    with contextlib.ExitStack() as stack:
+        courses = {name: stack.enter_context(course(plan)) for name in steps}
+        for name, each in courses.items():
+            for step in steps[name]:
+                step(each)
+        yield courses

@@ -1,0 +1,245 @@
+"""The ingress program's cost for one packet, by BPF_PROG_TEST_RUN.
+
+This is the one part of the lab that reaches past the product's command line.
+"""
+
+import contextlib
+import ctypes
+import functools
+import socket
+import statistics
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from ipaddress import ip_address, ip_network
+from pathlib import Path
+from typing import NamedTuple
+
+from anycastd.config import Config, Node, ServiceEntry
+from anycastd.core import tunnel
+from anycastd.core.flows import flow_of
+from anycastd.core.kernel import BATCH
+from anycastd.core.segment import ACK, Segment
+from anycastd.datapath import conntrack, libbpf, requirements
+from anycastd.datapath.interface import Role
+from anycastd.datapath.network import Network
+from anycastd.datapath.programs import Programs
+from netns_lab.bench.method import Figure, Plan, Section, race, ratio
+from netns_lab.bench.packets import FIRST_CLIENT, PORT, SOURCE_PORT, ack_of_slot, segment
+from netns_lab.host import LabError
+from netns_lab.scale import scaled
+from netns_lab.topology import SOCKET_FAMILY, VIP, Lab, Layout
+
+HARNESS = Path(__file__).with_name("harness.bpf.o")
+
+_RUNS = scaled(50_000, emulated=2000)
+_MANY = scaled(1_000_000, emulated=10_000)
+_SLOTS = 64
+_TRIAL = struct.Struct("=IIIIIII")
+_ETHERNET = {4: bytes(12) + b"\x08\x00", 6: bytes(12) + b"\x86\xdd"}
+_CLIENT_AT = {4: 14 + 12, 6: 14 + 20}
+_LONGEST = 3400  # that a test run takes
+_BASE = "a do-nothing XDP program"
+_MOST_TRIES = 20
+
+_Entrant = Callable[[], float]  # returns the nanoseconds for one packet
+
+
+class _Restored(NamedTuple):
+    with_restoring: _Entrant
+    restoring: _Entrant
+
+
+class _Rig:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._family = plan, plan.family
+        self._overhead = tunnel.overhead([plan.setup.encapsulation], plan.family)
+        with libbpf.ObjectFile(HARNESS) as file:
+            file.load()
+            self._xdp, self._tc = file.program("xdp_nothing"), file.program("tc_nothing")
+            self._restore = file.program("restore")
+            self._xdp_pass, self._xdp_restore = map(file.program, ("xdp_pass", "xdp_restore"))
+            self._trial, self._subject = file.map(".data.trial"), file.map("subject")
+            self._xdp_subject = file.map("xdp_subject")
+
+    def load(self, nodes: int = 2, entries: int = 0, xdp: tuple[str, ...] = ()) -> Programs:
+        """The hooks of the node on slot 0, to which slot 1 has announced so many connections."""
+        first = ip_address("10.9.0.1" if self._family == 4 else "2001:db8:9::1")
+        members = tuple(Node(f"n{slot}", slot, first + slot, xdp=xdp) for slot in range(nodes))
+        service = ServiceEntry(ip_network(VIP[self._family]), (range(PORT, PORT + 1),))
+        config = Config(
+            *((service,), members, Path(), (bytes(32),)),
+            slots=_SLOTS,
+            encapsulation=self._plan.setup.encapsulation,
+        )
+        programs = Programs(
+            Role(config, members[0], Path()), has_conntrack=conntrack.ensure_loaded(), running={}
+        )
+        programs.follow(Network({}, True, {each.address: 1 for each in members}, 1500))
+        client, vip = FIRST_CLIENT[self._family], ip_address(VIP[self._family]).packed
+        for start in range(0, entries, BATCH):
+            clients = ((client + n).packed for n in range(start, min(start + BATCH, entries)))
+            ends = (Segment(each, vip, SOURCE_PORT, PORT, 0, 0, ACK, 0, False) for each in clients)
+            if programs.tables.learn(1, list(map(flow_of, ends))):
+                raise LabError("The kernel has no room for the table's entries.")
+        return programs
+
+    def xdp_nothing(self) -> float:
+        return _run(self._xdp, self._frame(0), _RUNS)
+
+    def tc_nothing(self) -> float:
+        return _run(self._tc, self._frame(0), _RUNS)
+
+    def other_traffic(self, program: libbpf.Program, port: int, address: str) -> _Entrant:
+        frame = _ETHERNET[self._family] + segment(self._family, 0, port=port, address=address)
+        return functools.partial(_run, program, frame, _RUNS)
+
+    def strays_in_xdp(self, programs: Programs, slot: int) -> _Restored:
+        frame = self._frame(slot)
+
+        def enter() -> float:
+            assert programs.xdp
+            self._prepare(programs.xdp, len(frame), 1, 0, self._xdp_subject)
+            # A note may expire in mid-run, and only tc renews it. That run does not count.
+            for _ in range(_MOST_TRIES):
+                wrapped = _output(programs.by_hook[libbpf.TCX_INGRESS], frame)
+                _output(programs.by_hook[libbpf.TCX_EGRESS], wrapped)
+                before = programs.counters()["tunnel_sent_by_xdp"]
+                took = _run(self._xdp_restore, frame, _RUNS)
+                if (sent := programs.counters()["tunnel_sent_by_xdp"] - before) == _RUNS:
+                    return took
+            raise LabError(f"Only {sent} of {_RUNS} strays were forwarded by XDP.")
+
+        def restoring() -> float:
+            self._prepare(self._xdp_pass, len(frame), 1, 0, self._xdp_subject)
+            return self._restoring(self._xdp_restore, self._xdp_pass)
+
+        return _Restored(enter, restoring)
+
+    def strays(self, programs: Programs, slot: int, flows: int = 1) -> _Restored:
+        frame, place = self._frame(slot), 0
+
+        def enter() -> float:
+            nonlocal place
+            before = programs.counters()["tunnel_sent"]
+            self._prepare(
+                programs.by_hook[libbpf.TCX_INGRESS], len(frame), flows, place, self._subject
+            )
+            took, place = _run(self._restore, frame, _RUNS), (place + _RUNS) % flows
+            if (sent := programs.counters()["tunnel_sent"] - before) != _RUNS:
+                raise LabError(f"Only {sent} of {_RUNS} strays were forwarded.")
+            return took
+
+        def restoring() -> float:
+            self._prepare(self._tc, len(frame), flows, 0, self._subject)
+            return self._restoring(self._restore, self._tc)
+
+        return _Restored(enter, restoring)
+
+    def _restoring(self, restore: libbpf.Program, nothing: libbpf.Program) -> float:
+        """On a long packet, which gets shorter with each run. Less a run that does nothing."""
+        frame = self._frame(0)
+        long, runs = frame.ljust(_LONGEST, b"\0"), (_LONGEST - len(frame)) // self._overhead
+        return statistics.median(
+            _run(restore, long, runs) - _run(nothing, long, runs) for _ in range(50)
+        )
+
+    def _frame(self, slot: int) -> bytes:
+        return _ETHERNET[self._family] + segment(self._family, ack_of_slot(slot, _SLOTS))
+
+    def _prepare(
+        self, subject: libbpf.Program, length: int, flows: int, place: int, holder: libbpf.Map
+    ) -> None:
+        family = self._family
+        first, ethertype = int(FIRST_CLIENT[family]) & 0xFFFFFFFF, int.from_bytes(_ETHERNET[family])
+        trial = (length, self._overhead, _CLIENT_AT[family], first, flows, place, ethertype)
+        self._trial.put(0, _TRIAL.pack(*trial))
+        holder.put(0, struct.pack("=I", subject.fd))
+
+
+def _output(program: libbpf.Program, frame: bytes) -> bytes:
+    room = ctypes.create_string_buffer(_LONGEST)
+    options = _options(frame, data_out=ctypes.addressof(room), size_out=len(room))
+    libbpf.call("bpf_prog_test_run_opts", program.fd, ctypes.byref(options))
+    return room.raw[: options.size_out]
+
+
+def _options(frame: bytes, **more: int) -> libbpf.RunOptions:
+    size = ctypes.sizeof(libbpf.RunOptions)
+    return libbpf.RunOptions(size=size, data_in=frame, size_in=len(frame), **more)
+
+
+def _run(program: libbpf.Program, frame: bytes, times: int) -> float:
+    options = _options(frame, repeat=times)
+    libbpf.call("bpf_prog_test_run_opts", program.fd, ctypes.byref(options))
+    return float(options.duration)
+
+
+@contextlib.contextmanager
+def _rig(plan: Plan) -> Iterator[_Rig]:
+    """On a node that listens, as a real one would."""
+    requirements.require_kernel()
+    with (
+        Lab(Layout(nodes=1)) as lab,
+        lab.nodes[0].entered(),
+        socket.create_server((VIP[plan.family], PORT), family=SOCKET_FAMILY[plan.family]),
+    ):
+        yield _Rig(plan)
+
+
+def _compare(
+    plan: Plan,
+    rig: _Rig,
+    subjects: Mapping[str, _Entrant | _Restored],
+    targets: Mapping[str, float],
+) -> list[Figure]:
+    subjects = {_BASE: rig.xdp_nothing, **subjects}
+    parts = {
+        name: each if isinstance(each, _Restored) else (each,) for name, each in subjects.items()
+    }
+    entrants = {(name, i): part for name in parts for i, part in enumerate(parts[name])}
+    results, figures = race(entrants, plan.rounds), []
+    for name in subjects:
+        restoring = results.get((name, 1), [0] * plan.rounds)
+        times = [whole - part for whole, part in zip(results[name, 0], restoring, strict=True)]
+        detail = f"{statistics.median(times):.0f} ns"
+        if (name, 1) in results:
+            detail += f" (+{statistics.median(restoring):.0f} to restore)"
+        against = ratio(times, results[_BASE, 0])
+        figures.append(Figure(name, against, detail, at_most=targets.get(name)))
+    return figures[1:]
+
+
+def for_each_packet(plan: Plan) -> Iterator[Section]:
+    vip = VIP[plan.family]
+    with _rig(plan) as rig:
+        hooks, staged = rig.load(), rig.load(xdp=("lo",))
+        ingress = hooks.by_hook[libbpf.TCX_INGRESS]
+        assert staged.xdp
+        subjects: dict[str, _Entrant | _Restored] = {
+            "itself (noise)": rig.xdp_nothing,
+            "tc: nothing": rig.tc_nothing,
+            "tc: other port": rig.other_traffic(ingress, 22, vip),
+            "tc: other address": rig.other_traffic(ingress, PORT, str(ip_address(vip) + 1)),
+            "tc: a stray": rig.strays(hooks, 1),
+            "tc: a flow's first stray": rig.strays(hooks, 1, _MANY),
+            "XDP: other port": rig.other_traffic(staged.xdp, 22, vip),
+            "XDP: a stray": rig.strays_in_xdp(staged, 1),
+        }
+        targets = {"tc: other port": 2, "tc: other address": 2, "XDP: a stray": 5}
+        figures = _compare(plan, rig, subjects, targets)
+    yield Section(f"Cost of a packet, against {_BASE}", figures)
+
+
+def growth(plan: Plan) -> Iterator[Section]:
+    with _rig(plan) as rig:
+        few, many = rig.load(entries=10), rig.load(entries=_MANY)
+        # Slot 2 is nobody's, so only an entry can have these forwarded.
+        strays = {
+            "2 nodes": rig.strays(rig.load(), 1),
+            f"{_SLOTS} nodes": rig.strays(rig.load(_SLOTS), _SLOTS - 1),
+            "10 entries, 10 in use": rig.strays(few, 2, 10),
+            f"{_MANY:,} entries, 10 in use": rig.strays(many, 2, 10),
+            f"{_MANY:,} entries, all in use": rig.strays(many, 2, _MANY),
+        }
+        figures = _compare(plan, rig, strays, {})
+    yield Section(f"Cost of a stray in tc as things grow, against {_BASE}", figures)

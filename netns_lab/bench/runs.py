@@ -1,0 +1,90 @@
+"""Runs the benchmark's parts, and prints each figure beside its target."""
+
+import platform
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from netns_lab import scale
+from netns_lab.bench import chart, daemons, paths, programs, queued
+from netns_lab.bench.method import Plan, Section, on_one_cpu, rounded
+from netns_lab.host import LabError, tool
+from netns_lab.product import Cluster
+from netns_lab.runner import Setup
+from netns_lab.topology import Lab, Layout
+
+_PARTS: Mapping[str, Callable[[Plan], Iterator[Section]]] = {
+    "paths": paths.against_stock,
+    "rivals": paths.against_rivals,
+    "packet": programs.for_each_packet,
+    "growth": programs.growth,
+    "queue": queued.against_a_plain_loop,
+    "idle": daemons.idle,
+    "cluster": daemons.large_cluster,
+}
+_ONLY_ON_BPF = ("packet", "growth")
+_TOOLS = {
+    "paths": ("nginx", "curl", "ab"),
+    "rivals": ("nginx", "haproxy"),
+    "cluster": ("nginx", "curl"),
+}
+
+
+def run(names: Sequence[str], setup: Setup, rounds: int, chart_file: Path | None) -> None:
+    for name in names or _PARTS:
+        for each in _TOOLS.get(name, ()):
+            tool(each)
+    setup = replace(setup, datapath=_chosen_datapath(setup))
+    possible = [name for name in _PARTS if setup.datapath == "bpf" or name not in _ONLY_ON_BPF]
+    if impossible := [name for name in names if name not in possible]:
+        raise LabError(f"The part {impossible[0]} needs the datapath bpf, not {setup.datapath}.")
+    console, sections = Console(highlight=False, markup=False), []
+    console.print(conditions := _conditions(setup, rounds), soft_wrap=True)
+    with on_one_cpu():
+        for name in dict.fromkeys(names or possible):
+            for section in _PARTS[name](Plan(setup, rounds)):
+                console.print(f"\n{section.title}", style="bold", soft_wrap=True)
+                console.print(_tabulate(section))
+                sections.append(section)
+    if chart_file:
+        chart_file.write_text(chart.draw(sections, conditions), encoding="utf-8")
+        console.print(f"\nWrote {chart_file}.", soft_wrap=True)
+
+
+def _chosen_datapath(setup: Setup) -> str:
+    with Lab(Layout(nodes=1)) as lab:
+        cluster = Cluster(lab)
+        cluster.start(setup.datapath or "auto")
+        return str(cluster.status(lab.nodes[0])["datapath"])
+
+
+def _conditions(setup: Setup, rounds: int) -> str:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    cpu = "an emulated CPU" if scale.IS_EMULATED else model[1] if model else platform.machine()
+    return (
+        f"{setup.datapath}, {setup.encapsulation}, IPv{setup.tunnel_family}, "
+        f"offloads {'on' if setup.layout.offloads else 'off'}; medians of {rounds} rounds; "
+        f"Linux {platform.release()} on {cpu}"
+    )
+
+
+def _tabulate(section: Section) -> Table:
+    table = Table("", box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1))
+    for heading in ("median", "95% within", "target"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column()
+    for figure in section.figures:
+        median, low, high = map(rounded, figure.value)
+        sign = "≤" if figure.at_least is None else "≥"
+        table.add_row(
+            *(figure.name, median, "" if low == high else f"{low} to {high}"),
+            f"{'MISSED ' * figure.is_missed}{sign} {figure.target:g}" if figure.target else "",
+            figure.detail,
+            style="red" if figure.is_missed else "",
+        )
+    return table

@@ -1,0 +1,48 @@
+"""That `anycast-lab bench` runs. Its figures are not judged here."""
+
+import math
+import re
+from xml.etree import ElementTree
+
+import pytest
+from test_command import anycast_lab
+
+from netns_lab.bench.method import estimate, race
+
+
+def test_it_prints_and_draws_its_figures(tmp_path):
+    chart = tmp_path / "chart.svg"
+    parts = ("paths", "rivals", "packet", "queue", "idle")
+    printed = anycast_lab("bench", *parts, "--rounds=1", f"--chart={chart}")
+    drawn = set(ElementTree.parse(chart).getroot().itertext())
+    for name in ("stock again (noise)", "detoured", "HAProxy", "XDP: a stray", "MB resident"):
+        assert re.search(rf"{re.escape(name)} +-?\d", printed), printed
+        assert name in drawn
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "complaint"),
+    [
+        (("packet", "--datapath=bpf-queue"), 1, "needs the datapath bpf"),
+        (("--datapath=bpf,bpf-queue",), 2, "only one"),
+        (("--chart=/no/such/chart.svg",), 2, "no directory"),
+    ],
+)
+def test_what_cannot_be_measured_is_refused(arguments, status, complaint):
+    assert complaint in anycast_lab("bench", *arguments, expect=status)
+
+
+def test_rounds_are_shuffled_and_the_first_is_left_out():
+    calls = []
+    entrants = {name: lambda name=name: calls.append(name) or len(calls) for name in "abc"}
+    results = race(entrants, 20)
+    assert sorted(each for taken in results.values() for each in taken) == list(range(4, 64))
+    assert len({tuple(calls[at : at + 3]) for at in range(0, 63, 3)}) > 3
+
+
+def test_the_interval_holds_the_median_in_95_of_100_runs():
+    count = 41
+    median, low, high = estimate(range(count))
+    assert (median, low + high) == (20, 40)
+    chance = sum(math.comb(count, below) for below in range(low + 1, high + 1)) / 2**count
+    assert 0.95 <= chance < 0.99

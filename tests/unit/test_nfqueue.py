@@ -1,0 +1,44 @@
+"""Reading the kernel's messages about queued packets."""
+
+import struct
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from anycastd.datapath import firewall
+from anycastd.datapath.nfqueue import MessageReader
+
+WAYS = {
+    None: (None, False),
+    firewall.MARK: (None, False),
+    firewall.MARK | firewall.MARK_TRANSLATED: (None, True),
+    firewall.MARK | firewall.MARK_FORWARD: (0, False),
+    firewall.MARK | firewall.MARK_FORWARD | 255: (255, False),
+}
+MARK, TIMESTAMP, INTERFACE, HARDWARE_ADDRESS, PAYLOAD, FULL_LENGTH = 3, 4, 5, 9, 10, 13
+
+
+def attribute(kind, value):
+    return struct.pack("=HH", 4 + len(value), kind) + value
+
+
+OPTIONAL = [
+    attribute(HARDWARE_ADDRESS, bytes(12)),
+    attribute(TIMESTAMP, bytes(16)),
+    attribute(FULL_LENGTH, bytes(4)),
+]
+# A client can make its packet look like the rest of a longer message.
+PACKETS = st.lists(
+    st.sampled_from([*OPTIONAL, attribute(PAYLOAD, b"")]) | st.binary(max_size=9), max_size=5
+).map(b"".join)
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(list(WAYS)), st.sets(st.sampled_from(OPTIONAL)), PACKETS))
+)
+def test_no_message_is_misread_for_the_ones_before_it(drawn):
+    reader = MessageReader()
+    for mark, extras, packet in drawn:
+        head = attribute(INTERFACE, bytes(4)) + (attribute(MARK, mark.to_bytes(4)) if mark else b"")
+        message = bytes(32) + head + b"".join(sorted(extras)) + attribute(PAYLOAD, packet)
+        assert reader.read([message, message]) == {WAYS[mark]: [packet, packet]}
