@@ -351,9 +351,6 @@ class ObjectFile:
 
     def __exit__(self, *_: object) -> None:
         _library().bpf_object__close(self._object)
-        # Loading reads all the kernel's types, and glibc would keep that memory.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
 
     def resize(self, name: str, entries: int) -> None:
         call("bpf_map__set_max_entries", self._map(name), entries)

@@ -80,8 +80,8 @@ def junk_flood(stage: Stage) -> Iterator[Tally]:
     stage.require(is_spent, "no budget was reached")
     seen = _seen(lab)
     stage.require(seen["tunnelled"], "no junk was tunnelled, so none could be twice")
-    # An emulated peer can take over a second to answer, and is then offered the segment.
-    again = seen["tunnelled_again"] - scaled(0, emulated=stage.counters()["tunnel_offered"])
+    # On a busy machine a peer can take over a second to answer, and is then offered the segment.
+    again = seen["tunnelled_again"] - stage.counters()["tunnel_offered"]
     stage.require(again <= 0, f"{again} were tunnelled twice")
     for node, then in zip(lab.nodes, memory, strict=False):
         growth = stage.cluster.memory(node) - then

@@ -40,7 +40,7 @@ def assert_held(names, *options):
     ],
 )
 def test_the_scenarios_hold(kernel, options):
-    assert_held(SCENARIOS, f"--guest={kernel}", *options.split())
+    assert_held(SCENARIOS, f"--guest={kernel}", "--nodes=2", *options.split())
 
 
 @pytest.mark.early

@@ -10,6 +10,9 @@ from netns_lab.stage import Stage
 from netns_lab.topology import Wire
 from netns_lab.traffic import Tally
 
+# For the longest ones. The two differ only in forwarding, and a sprayed path takes in both.
+BOTH = "bpf,bpf-queue"
+
 
 @pytest.fixture(autouse=True)
 def forked_daemons(monkeypatch):
@@ -24,8 +27,13 @@ def complaints(outcomes):
 
 @pytest.mark.timeout(900)
 @pytest.mark.early
-def test_daemons_are_killed_in_mid_transfer(datapath):
-    assert not complaints(runner.play(SCENARIOS["restart"], runner.Setup(datapath)))
+def test_daemons_are_killed_in_mid_transfer():
+    assert not complaints(runner.play(SCENARIOS["restart"], runner.Setup(BOTH)))
+
+
+@pytest.mark.parametrize(("name", "tunnel_family"), [("long-download", 6), ("junk-flood", 4)])
+def test_much_traffic(name, tunnel_family):
+    assert not complaints(runner.play(SCENARIOS[name], runner.Setup(BOTH, tunnel_family)))
 
 
 @pytest.mark.parametrize(
@@ -42,7 +50,7 @@ def test_real_networks_and_hosts(name, datapath):
 @pytest.mark.parametrize("tunnel_family", [4, 6])
 @pytest.mark.parametrize("encapsulation", ["gre", "geneve"])
 def test_full_size_uploads_in_every_pairing(tunnel_family, encapsulation):
-    setup = runner.Setup("bpf,bpf-queue", tunnel_family, encapsulation=encapsulation)
+    setup = runner.Setup(BOTH, tunnel_family, encapsulation=encapsulation)
     assert not complaints(runner.play(SCENARIOS["tunnel-mtu"], setup))
 
 
@@ -51,8 +59,8 @@ def test_operating_it(name, datapath):
     assert not complaints(runner.play(SCENARIOS[name], runner.Setup(datapath)))
 
 
-def test_a_short_chaos(datapath):
-    [outcome] = runner.play(SCENARIOS["chaos"], runner.Setup(datapath))
+def test_a_short_chaos():
+    [outcome] = runner.play(SCENARIOS["chaos"], runner.Setup(BOTH))
     assert not outcome.complaint
     assert outcome.tally.note.startswith("10,000 completed, 0 corrupted, 0 reset, 0 timed out")
     assert not outcome.tally.note.endswith(" 0 kills")
@@ -69,16 +77,7 @@ def test_the_control_breaks(name):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "long-download",
-        "late-join",
-        "partition",
-        "stale-client",
-        "dead-owner",
-        "port-reuse",
-        "junk-flood",
-    ],
+    "name", ["late-join", "partition", "stale-client", "dead-owner", "port-reuse"]
 )
 def test_long_and_dead_connections(name, datapath):
     tunnel_family = 6 if datapath == "bpf" else 4
@@ -86,12 +85,13 @@ def test_long_and_dead_connections(name, datapath):
 
 
 @pytest.mark.parametrize(
-    ("tunnel", "offloads", "listen"),
+    ("datapath", "tunnel", "offloads", "listen"),
     [  # every pair of values
-        ("tunnel4", "offloads", "vip"),
-        ("tunnel4", "plain", "wildcard"),
-        ("tunnel6", "offloads", "wildcard"),
-        ("tunnel6", "plain", "vip"),
+        ("bpf", "tunnel4", "offloads", "vip"),
+        ("bpf", "tunnel4", "plain", "wildcard"),
+        ("bpf", "tunnel6", "offloads", "wildcard"),
+        ("bpf-queue", "tunnel4", "offloads", "wildcard"),
+        ("bpf-queue", "tunnel6", "plain", "vip"),
     ],
 )
 def test_downloads_and_uploads_survive(datapath, tunnel, offloads, listen):

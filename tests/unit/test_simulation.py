@@ -39,6 +39,11 @@ def test_no_live_connection_is_reset_and_the_tables_converge(request, share):
     assert min(seen.values()) >= len(seeds) / 50, seen
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_large_cluster(request, seed):
+    assert World(seed, request.config.getoption("large")).play()["announced at the end"]
+
+
 def test_a_seed_gives_one_history():
     assert World(7).play() == World(7).play()
 
