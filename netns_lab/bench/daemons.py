@@ -1,5 +1,6 @@
 """What a daemon costs when there is nothing to do, and how soon a cluster is ready."""
 
+import os
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -51,7 +52,9 @@ def large_cluster(plan: Plan) -> Iterator[Section]:
         tally = traffic.downloads(lab, plan.family, _LARGE)
         if tally.failures:
             raise LabError(f"Sprayed downloads failed: {', '.join(tally.failures)}")
-    yield Section(f"{_LARGE} daemons that start at once, all on one CPU", figures)
+    yield Section(
+        f"{_LARGE} daemons that start at once, on {len(os.sched_getaffinity(0))} CPUs", figures
+    )
 
 
 def _cluster(plan: Plan, lab: Lab) -> Cluster:

@@ -1,5 +1,6 @@
 """Runs the benchmark's parts, and prints each figure beside its target."""
 
+import contextlib
 import platform
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -45,8 +46,9 @@ def run(names: Sequence[str], setup: Setup, rounds: int, chart_file: Path | None
         raise LabError(f"The part {impossible[0]} needs the datapath bpf, not {setup.datapath}.")
     console, sections = Console(highlight=False, markup=False), []
     console.print(conditions := _conditions(setup, rounds), soft_wrap=True)
-    with on_one_cpu():
-        for name in dict.fromkeys(names or possible):
+    for name in dict.fromkeys(names or possible):
+        # One CPU cannot carry a whole cluster, even an idle one.
+        with contextlib.nullcontext() if name == "cluster" else on_one_cpu():
             for section in _PARTS[name](Plan(setup, rounds)):
                 console.print(f"\n{section.title}", style="bold", soft_wrap=True)
                 console.print(_tabulate(section))
