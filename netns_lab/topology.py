@@ -44,8 +44,8 @@ table inet lab {
     chain watch {
         type filter hook prerouting priority raw;
         iifname @cut drop
-        tcp sport 7473 accept
-        tcp dport 7473 accept
+        tcp sport { 179, 7473 } accept
+        tcp dport { 179, 7473 } accept
         iifname "client" tcp flags & rst == rst counter name client_resets
         iifname != "client" tcp flags & rst == rst counter name server_resets
         meta l4proto gre @th,16,16 != 0x88b5 counter name tunnelled
@@ -74,7 +74,7 @@ class Layout:
 class Wire(NamedTuple):
     """Packets that have reached the router.
 
-    A super-packet counts once, and the nodes' probes and sync streams not at all.
+    A super-packet counts once, and the nodes' probes, sync streams and BGP not at all.
     """
 
     client_resets: int

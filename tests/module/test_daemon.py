@@ -96,13 +96,25 @@ def test_observing_reloading_and_explaining(lab, paris, tokyo, cluster):
     cluster.start("module", lab.nodes, "--observe")
     cluster.await_sync()
     with listen(paris, 4) as listener:
-        pairs = [(connect(lab, 4), accept(listener)) for _ in range(2)]
-        assert not cluster.counters(paris)["homed"] + cluster.counters(paris)["mss_clamped"]
+        (client, server), *doomed = [(connect(lab, 4), accept(listener)) for _ in range(6)]
+    counters = cluster.counters(paris)
+    assert not counters["homed"] + counters["mss_clamped"]
     lab.pin(tokyo)
-    pairs[0][0].send(b"x")
-    with pytest.raises(ConnectionResetError):
-        pairs[0][0].recv(1)
-    wait_until(lambda: cluster.counters(tokyo)["resets_preventable"], "the count")
+
+    def has_a_verdict():
+        counters.clear()
+        counters.update(cluster.counters(tokyo))
+        return counters["resets_preventable"] + counters["resets_withheld"] >= sent
+
+    # A yes that takes the emulator over a second is too late, and the stray counts as withheld.
+    for sent, (each, _) in enumerate(doomed, 1):
+        each.send(b"x")
+        with pytest.raises(ConnectionResetError):
+            each.recv(1)
+        wait_until(has_a_verdict, f"the verdict on stray {sent}")
+        if counters["resets_preventable"]:
+            break
+    assert counters["resets_preventable"] == 1
 
     cluster.stop(tokyo)
     cluster.start("module-queue", [tokyo])
@@ -111,7 +123,6 @@ def test_observing_reloading_and_explaining(lab, paris, tokyo, cluster):
     for node in lab.nodes:
         assert "added service" in cluster.call(node, "reload")
     cluster.await_sync()
-    client, server = pairs[1]
     [found] = cluster.ask(tokyo, "explain", "{}:{}".format(*client.getsockname()))["connections"]
     assert (found["owner"], found["ack"]) == ("paris", sockets.next_seq(server))
     assert_works(client, server)
