@@ -6,13 +6,16 @@ JOBS ?= 4
 BIN := .venv/bin
 HOOKS := anycastd/datapath/hooks.bpf.o
 
-.PHONY: demo test bench lint wheel setup packages guest-packages application-packages clean
+.PHONY: demo test test-all bench lint wheel setup packages guest-packages application-packages clean
 
 demo: setup
 	$(BIN)/anycast-lab run split-path route-change
 
 test: setup guest-packages application-packages
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup $(PYTEST_ARGS)
+
+test-all: override PYTEST_ARGS += --thorough
+test-all: test
 
 bench: setup application-packages
 	$(BIN)/anycast-lab bench

@@ -1,6 +1,8 @@
 import os
+from collections import defaultdict
 
 import pytest
+import thinning
 from hypothesis import HealthCheck, settings
 
 from netns_lab import Lab, Layout, scale
@@ -21,15 +23,34 @@ collect_ignore = [] if scale.IS_EMULATED else ["module"]
 
 
 def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="Leave no combination out.")
     parser.addoption("--histories", type=int, default=1000, help="How many to simulate.")
     parser.addoption("--large", type=int, default=10, help="Nodes in the large simulated cluster.")
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.path.parent.name != "unit":
-            item.add_marker(pytest.mark.root)
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thorough"):
+        kept = set(quick(items))
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
     items.sort(key=lambda item: not item.get_closest_marker("early"))
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name != "unit":
+        item.add_marker(pytest.mark.root)
+
+
+def quick(items):
+    by_test = defaultdict(dict)
+    for item in items:
+        if not item.get_closest_marker("root"):
+            yield item
+        elif not item.get_closest_marker("thorough"):
+            by_test[item.path, item.originalname][item] = thinning.values_of(item)
+    for combinations in by_test.values():
+        yield from thinning.cover(combinations)
 
 
 def pytest_runtest_setup(item):

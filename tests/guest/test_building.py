@@ -30,7 +30,7 @@ exec "$@"
 """
 
 
-@pytest.mark.parametrize("series", ["6.1", "6.12"])
+@pytest.mark.parametrize("series", [pytest.param("6.1", marks=pytest.mark.thorough), "6.12"])
 def test_it_is_clean_under_w1_and_sparse(series, tmp_path):
     checker = tmp_path / "checker"
     checker.write_text(f'#!/bin/sh\necho "$@" >>{tmp_path}/checked\nexec sparse "$@"\n')

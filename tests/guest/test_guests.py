@@ -1,6 +1,5 @@
 """The module on Debian's kernels, each in an emulated guest."""
 
-import os
 import subprocess
 import sys
 
@@ -12,11 +11,11 @@ from netns_lab.host import LabError
 KERNELS = ["6.1", "6.12"]
 SCENARIOS = ["split-path", "route-change", "long-download", "restart", "stale-client"]
 LEFT_TO_THE_OTHER = {
-    "6.1": ["test_daemon.py", "test_hosts.py", "test_segments.py"],
-    "6.12": ["test_device.py", "test_lifetime.py::test_a_hundred_cycles"],
+    "6.1": "test_daemon.py or test_hosts.py or test_segments.py or (test_isn.py and ipv6)",
+    "6.12": "test_device.py or test_a_hundred_cycles or (test_isn.py and ipv4)",
 }
 
-pytestmark = pytest.mark.timeout(1400)
+pytestmark = pytest.mark.timeout(3600)
 
 
 def anycast_lab(*arguments):
@@ -24,32 +23,15 @@ def anycast_lab(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def assert_held(names, *options):
-    result = anycast_lab("run", *names, *options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert f"Held: {', '.join(names)}." in result.stdout
-    assert result.stderr.count("Booting") == 1
-
-
-@pytest.mark.early
-@pytest.mark.parametrize(
-    ("kernel", "options"),
-    [
-        ("6.1", "--datapath=module,module-queue"),
-        ("6.12", "--datapath=module-queue,module --tunnel=ipv6 --encapsulation=geneve"),
-    ],
-)
-def test_the_scenarios_hold(kernel, options):
-    assert_held(SCENARIOS, f"--guest={kernel}", "--nodes=2", *options.split())
-
-
 @pytest.mark.early
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_the_module_on_two_cpus(kernel):
+def test_the_module_on_two_cpus(kernel, pytestconfig):
     """Both test the handshakes, which lean on a kernel's inner workings. They share the rest."""
     command = [sys.executable, "-m", "pytest", "tests/module", "-p", "pytest_timeout", "--tb=short"]
-    if not os.environ.get("ALL_MODULE_TESTS"):
-        command += [f"--deselect=tests/module/{each}" for each in LEFT_TO_THE_OTHER[kernel]]
+    if pytestconfig.getoption("thorough"):
+        command += ["--thorough"]
+    else:
+        command += ["-k", f"not ({LEFT_TO_THE_OTHER[kernel]})"]
     status = run_in_guest(
         kernel,
         command,
@@ -62,8 +44,27 @@ def test_the_module_on_two_cpus(kernel):
 
 
 @pytest.mark.early
-def test_the_module_and_ebpf_in_one_cluster():
-    assert_held(["split-path"], "--guest=6.12", "--datapath=module,bpf", "--nodes=2")
+@pytest.mark.parametrize(
+    ("kernel", "options", "names"),
+    [
+        ("6.1", "--datapath=module,module-queue --tunnel=ipv6", SCENARIOS[2:]),
+        ("6.12", "--datapath=module,bpf", SCENARIOS[:2]),
+        pytest.param(
+            "6.1", "--datapath=module-queue,module", SCENARIOS, marks=pytest.mark.thorough
+        ),
+        pytest.param(
+            "6.12",
+            "--datapath=module-queue,module --tunnel=ipv6 --encapsulation=geneve",
+            SCENARIOS,
+            marks=pytest.mark.thorough,
+        ),
+    ],
+)
+def test_the_scenarios_hold(kernel, options, names):
+    result = anycast_lab("run", *names, f"--guest={kernel}", "--nodes=2", *options.split())
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert f"Held: {', '.join(names)}." in result.stdout
+    assert result.stderr.count("Booting") == 1
 
 
 def test_a_guest_passes_on_output_and_status_and_changes_nothing_here(tmp_path, capfd):

@@ -45,9 +45,9 @@ def assert_agrees(bench, packet, result, decision, queued):
     [
         (4, 16, False, "gre"),
         (6, 256, False, "geneve"),
-        (6, 2, False, "gre"),
-        (4, 16, False, "geneve"),
-        (4, 16, True, "gre"),
+        (6, 2, True, "gre"),
+        pytest.param(6, 2, False, "gre", marks=pytest.mark.thorough),
+        pytest.param(4, 16, False, "geneve", marks=pytest.mark.thorough),
     ],
 )
 def test_every_segment_goes_where_python_says(node, outer, slots, queued, encapsulation):

@@ -86,12 +86,13 @@ def test_long_and_dead_connections(name, datapath):
 
 @pytest.mark.parametrize(
     ("datapath", "tunnel", "offloads", "listen"),
-    [  # every pair of values
+    [  # every value, and then every pair of them
         ("bpf", "tunnel4", "offloads", "vip"),
-        ("bpf", "tunnel4", "plain", "wildcard"),
-        ("bpf", "tunnel6", "offloads", "wildcard"),
-        ("bpf-queue", "tunnel4", "offloads", "wildcard"),
-        ("bpf-queue", "tunnel6", "plain", "vip"),
+        ("bpf-queue", "tunnel6", "plain", "wildcard"),
+        pytest.param("bpf", "tunnel4", "plain", "wildcard", marks=pytest.mark.thorough),
+        pytest.param("bpf", "tunnel6", "offloads", "wildcard", marks=pytest.mark.thorough),
+        pytest.param("bpf-queue", "tunnel4", "offloads", "wildcard", marks=pytest.mark.thorough),
+        pytest.param("bpf-queue", "tunnel6", "plain", "vip", marks=pytest.mark.thorough),
     ],
 )
 def test_downloads_and_uploads_survive(datapath, tunnel, offloads, listen):

@@ -120,6 +120,7 @@ def test_other_spellings_mean_the_same(save, text, encoding):
         ('"203.0.113.2"', '"10.0.1.2"', "address: [[node]] 1 (paris) has the same"),
         ('"tokyo"', '"paris"', "name: [[node]] 1 (paris) has the same"),
         ('"tokyo"', '"to\\nkyo"', "control character"),
+        ("slot = 3", 'slot = 3\nxdp = "eth0,eth1"', "(tokyo), xdp: 'eth0,eth1' names no interface"),
         ("slot = 3", "slot = 0", "slot: [[node]] 1 (paris) has the same"),
         ("slot = 3", "slot = true", "true is not a whole number"),
         ("slot = 3", "slot = 3\nsync_port = 1", "'sync_port'; it belongs under [cluster]"),
