@@ -5,6 +5,7 @@ Not by netfilterqueue, which spends a system call on each verdict and needs a co
 
 import socket
 import struct
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -21,7 +22,7 @@ MAX_QUEUED = 8192  # packets; the kernel drops and counts the rest
 # A longer batch is slower: while the kernel's table of queued packets waits to be shrunk, each
 # verdict raises an interrupt.
 _BATCH = 32  # packets for each verdict
-_TURN = 8  # batches, before the daemon's other tasks get a turn
+_TURN, _TURN_SECONDS = 8, 0.01  # batches or time, before the daemon's other tasks get a turn
 _MAX_HEADS = 1024
 _BUFFER_BYTES = 16 << 20
 _MESSAGE_BYTES = MAX_INNER_LENGTH + 1024
@@ -63,6 +64,7 @@ class StrayQueue:
         """Drops each packet, and hands it on. Between two calls, packets wait."""
         while True:
             await trio.lowlevel.wait_readable(self._socket)
+            end = time.monotonic() + _TURN_SECONDS
             for _ in range(_TURN):
                 if messages := self._receive():
                     verdict = _DROP.to_bytes(4) + messages[-1][_ID_AT : _ID_AT + 4]
@@ -70,7 +72,7 @@ class StrayQueue:
                     netlink.send(self._socket, _VERDICT_UP_TO, 0, body)
                     for way, packets in self._reader.read(messages).items():
                         handle(packets, *way)
-                if len(messages) < _BATCH:
+                if len(messages) < _BATCH or time.monotonic() > end:
                     break
 
     def _receive(self) -> list[bytes]:
