@@ -161,6 +161,7 @@ def list_scenarios() -> None:
     metavar="DIR",
     help="Keep a capture of each node's link, in DIR/SCENARIO/control and .../anycastd.",
 )
+@click.option("--no-control", is_flag=True, help="Play each only with anycastd, to save time.")
 @click.option("--seed", type=int, default=0, show_default=True, help="Of chaos.")
 @click.option(
     "--connections",
@@ -174,6 +175,7 @@ def run(
     guest: str | None,
     report: Path | None,
     pcap: Path | None,
+    no_control: bool,
     seed: int,
     connections: int | None,
     setup: runner.Setup,
@@ -186,6 +188,8 @@ def run(
         tool(name)
     if guest is not None and (report or pcap):
         raise click.UsageError("A guest cannot write files: leave out --report and --pcap.")
+    if report and no_control:
+        raise click.UsageError("A report shows the control too: leave out --no-control.")
     _require_directory(report, "--report")
     if guest is not None:
         shape = [
@@ -193,12 +197,15 @@ def run(
             f"--nodes={setup.layout.nodes}",
         ]
         dice = [f"--seed={seed}", *([f"--connections={connections}"] if connections else [])]
-        _leave_to_guest(guest, setup, "run", *names, *shape, *dice)
+        _leave_to_guest(guest, setup, "run", *names, *shape, *dice, *["--no-control"] * no_control)
     setup = dataclasses.replace(setup, dice=Dice(seed, connections or Dice.connections))
     console = Console(highlight=False, markup=False)
     with tempfile.TemporaryDirectory(prefix="anycast-lab-") as scratch:
         captures = pcap or (Path(scratch) if report else None)
-        results = {name: _play(console, name, setup, captures) for name in names}
+        results = {
+            name: _play(console, name, setup, captures, has_control=not no_control)
+            for name in names
+        }
         if report and captures:
             from netns_lab.report import page
 
@@ -211,12 +218,13 @@ def run(
 
 
 def _play(
-    console: Console, name: str, setup: runner.Setup, captures: Path | None
+    console: Console, name: str, setup: runner.Setup, captures: Path | None, *, has_control: bool
 ) -> list[runner.Outcome]:
     scenario, outcomes = SCENARIOS[name], []
     console.print(f"\n{name}: {scenario.summary}", style="bold", soft_wrap=True)
     control = "hooks only" if scenario.control_has_hooks else "stock"
-    for side, what in (("control", f"the control ({control})"), ("anycastd", "with anycastd")):
+    sides = [("control", f"the control ({control})")] * has_control
+    for side, what in (*sides, ("anycastd", "with anycastd")):
         with _progress(console, what):
             directory = captures and captures / name / side
             outcomes += runner.play(scenario, setup, control=side == "control", captures=directory)

@@ -12,7 +12,7 @@ KERNELS = ["6.1", "6.12"]
 SCENARIOS = ["split-path", "route-change", "long-download", "restart", "stale-client"]
 LEFT_TO_THE_OTHER = {
     "6.1": "test_daemon.py or test_hosts.py or test_segments.py or (test_isn.py and ipv6)",
-    "6.12": "test_device.py or test_a_hundred_cycles or (test_isn.py and ipv4)",
+    "6.12": "test_device.py or test_lifetime.py or (test_isn.py and ipv4)",
 }
 
 pytestmark = pytest.mark.timeout(3600)
@@ -28,16 +28,15 @@ def anycast_lab(*arguments):
 def test_the_module_on_two_cpus(kernel, pytestconfig):
     """Both test the handshakes, which lean on a kernel's inner workings. They share the rest."""
     command = [sys.executable, "-m", "pytest", "tests/module", "-p", "pytest_timeout", "--tb=short"]
-    if pytestconfig.getoption("thorough"):
-        command += ["--thorough"]
-    else:
-        command += ["-k", f"not ({LEFT_TO_THE_OTHER[kernel]})"]
+    is_thorough = pytestconfig.getoption("thorough")
+    command += ["--thorough"] if is_thorough else ["-k", f"not ({LEFT_TO_THE_OTHER[kernel]})"]
+    # Poison what is freed, guard what is not, and for the test of leaks note who has allocated it.
+    debugging = "FZPU" if is_thorough or kernel == "6.1" else "FZP"
     status = run_in_guest(
         kernel,
         command,
         cpus=2,
-        # Poison what is freed, guard what is not, and note who has allocated it.
-        kernel_options=["slub_debug=FZPU,kmalloc-*,tcprst*"],
+        kernel_options=[f"slub_debug={debugging},kmalloc-*,tcprst*"],
         environment={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
     )
     assert status == 0
@@ -47,8 +46,8 @@ def test_the_module_on_two_cpus(kernel, pytestconfig):
 @pytest.mark.parametrize(
     ("kernel", "options", "names"),
     [
-        ("6.1", "--datapath=module,module-queue --tunnel=ipv6", SCENARIOS[2:]),
-        ("6.12", "--datapath=module,bpf", SCENARIOS[:2]),
+        ("6.1", "--datapath=module,module-queue --tunnel=ipv6 --no-control", SCENARIOS[2:]),
+        ("6.12", "--datapath=module,bpf --no-control", SCENARIOS[:2]),
         pytest.param(
             "6.1", "--datapath=module-queue,module", SCENARIOS, marks=pytest.mark.thorough
         ),
@@ -65,6 +64,7 @@ def test_the_scenarios_hold(kernel, options, names):
     assert result.returncode == 0, result.stdout + result.stderr
     assert f"Held: {', '.join(names)}." in result.stdout
     assert result.stderr.count("Booting") == 1
+    assert ("the control" in result.stdout) != ("--no-control" in options)
 
 
 def test_a_guest_passes_on_output_and_status_and_changes_nothing_here(tmp_path, capfd):

@@ -40,6 +40,11 @@ def assert_agrees(bench, packet, result, decision, queued):
         assert result.packet == to_peer(bench.role, packet, decision.slot)
 
 
+@pytest.fixture
+def effort(pytestconfig):
+    return 2 if pytestconfig.getoption("thorough") else 1
+
+
 @pytest.mark.parametrize(
     ("outer", "slots", "queued", "encapsulation"),
     [
@@ -50,13 +55,13 @@ def assert_agrees(bench, packet, result, decision, queued):
         pytest.param(4, 16, False, "geneve", marks=pytest.mark.thorough),
     ],
 )
-def test_every_segment_goes_where_python_says(node, outer, slots, queued, encapsulation):
+def test_every_segment_goes_where_python_says(node, effort, outer, slots, queued, encapsulation):
     bench = Bench(node, outer, slots=slots, daemon_forwards=queued, encapsulation=encapsulation)
     peers = st.sampled_from(sorted(bench.role.peers))
     ways = st.sampled_from(["direct", "direct", "direct", "tunnelled", "offered"])
     seen = Counter()
 
-    @settings(max_examples=1500)
+    @settings(max_examples=750 * effort)
     @given(packets(), ways, st.none() | peers, st.just(set()) | st.sets(peers))
     def agree(drawn, way, announced_by, down):
         family, packet = drawn
@@ -91,12 +96,12 @@ def test_every_segment_goes_where_python_says(node, outer, slots, queued, encaps
     assert all(seen[True, each] for each in (Action.DELIVER, Action.FORWARD, Action.ASK)), seen
 
 
-def test_both_parsers_find_the_same_faults_in_damaged_packets(node):
+def test_both_parsers_find_the_same_faults_in_damaged_packets(node, effort):
     bench = Bench(node, 4)
     faults = Counter()
     damage = st.lists(st.tuples(st.integers(1, 110), st.integers(0, 255)), max_size=3)
 
-    @settings(max_examples=2500)
+    @settings(max_examples=1250 * effort)
     @given(packets(), damage, st.integers(0, 15), st.sampled_from([0, 0, 0, 1, 10, 30]))
     def agree(drawn, changes, header_words, cut):
         family, whole = drawn

@@ -172,3 +172,6 @@ def test_mistakes_are_named():
     assert "split-path" in anycast_lab("run", "splitpath", expect=2)
     nobody = ("unshare", "--user", "--map-user=1000")
     assert "use sudo" in anycast_lab("run", "split-path", expect=1, before=nobody)
+    assert "leave out --no-control" in anycast_lab(
+        "run", "split-path", "--no-control", "--report=/dev/null", expect=2
+    )
