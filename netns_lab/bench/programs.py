@@ -242,4 +242,4 @@ def growth(plan: Plan) -> Iterator[Section]:
             f"{_MANY:,} entries, all in use": rig.strays(many, 2, _MANY),
         }
         figures = _compare(plan, rig, strays, {})
-    yield Section(f"Cost of a stray in tc as things grow, against {_BASE}", figures)
+    yield Section("A stray in tc as things grow, against do-nothing XDP", figures)

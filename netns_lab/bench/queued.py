@@ -132,7 +132,7 @@ def against_a_plain_loop(plan: Plan) -> Iterator[Section]:
     with _daemon(plan, datapath) as ours, _plain(plan) as plain:
         for name, how, payload, target in (
             ("ACKs, in bursts", _Forwarder.burst, 0, 0.5),
-            ("1,300 bytes of data, in bursts", _Forwarder.burst, 1300, 0.5),
+            ("1,300 bytes, in bursts", _Forwarder.burst, 1300, 0.5),
             ("ACKs, in a flood", _Forwarder.flood, 0, 0.5),
             ("ACKs, one at a time", _Forwarder.trickle, 0, None),
         ):
