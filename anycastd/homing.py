@@ -130,5 +130,7 @@ class Homing:
         self, role: Role, datapath: Datapath, found: network.Network, before: peering.Peering | None
     ) -> None:
         self.role, self.datapath = role, datapath
+        if role.node.xdp and (role.observes or datapath.name != "bpf"):
+            log.warning("The key xdp does nothing: it needs the datapath bpf, without --observe.")
         self.peering = peering.Peering(role, datapath, self._respond, before)
         self._follower = Follower(role, datapath, found, self.peering.narrow_paths)

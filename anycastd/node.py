@@ -196,7 +196,8 @@ class _Daemon:
             )
         await self._scrapes.move_to(_metrics_of(new))
         try:
-            if config.for_homing(new.config) != config.for_homing(old.config):
+            # XDP is tried again each time: what stood in its way is not in the file.
+            if new.node.xdp or config.for_homing(new.config) != config.for_homing(old.config):
                 await self._homing.change_to(new)
         except (Refusal, OSError):
             await self._scrapes.move_to(_metrics_of(old))

@@ -33,6 +33,7 @@ class Interface:
     hookable: bool
     has_ipv4: bool  # an address
     has_xdp: bool = False  # anybody's program
+    is_veth: bool = False
 
 
 @dataclass(frozen=True)
@@ -131,4 +132,5 @@ def _describe(link: Any, has_ipv4: bool) -> Interface:
         hookable=link["ifi_type"] in _HOOKABLE_TYPES and not is_port,
         has_ipv4=has_ipv4,
         has_xdp=_has_xdp(link),
+        is_veth=link.get(("IFLA_LINKINFO", "IFLA_INFO_KIND")) == "veth",
     )

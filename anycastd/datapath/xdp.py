@@ -2,11 +2,12 @@
 
 import errno
 import logging
+import struct
 from collections.abc import Collection
 
-from anycastd.datapath import hooks
+from anycastd.datapath import hooks, netlink
 from anycastd.datapath.libbpf import XDP, Program
-from anycastd.datapath.network import Network
+from anycastd.datapath.network import Interface, Network
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +17,10 @@ _REASONS = {
     errno.EBUSY: _IS_TAKEN,
     errno.EEXIST: _IS_TAKEN,
 }
+
+# From linux/genetlink.h and linux/netdev.h.
+_NETLINK_GENERIC, _CONTROLLER, _GET_FAMILY, _FAMILY_ID, _FAMILY_NAME = 16, 16, 3, 1, 2
+_GET_DEVICE, _IFINDEX, _XDP_FEATURES, _CAN_SEND = 1, 1, 3, 4
 
 
 class XdpStage:
@@ -36,15 +41,37 @@ class XdpStage:
     def follow(self, network: Network) -> None:
         wanted = self._wanted(network)
         for index in wanted - self._tried:
-            assert self._program
-            try:
-                hooks.attach(self._program, XDP, [index])
-            except OSError as error:
-                reason = _REASONS.get(error.errno or 0, error.strerror)
+            if reason := self._attach(index, network.interfaces[index]):
                 name = network.interfaces[index].name
                 log.warning("XDP cannot be used on %s (%s), so tc forwards there.", name, reason)
         self._tried = wanted
 
+    def _attach(self, index: int, interface: Interface) -> str | None:
+        """Returns why it could not."""
+        assert self._program
+        try:
+            if interface.is_veth and not _other_end_receives(index):
+                hooks.detach(XDP, [index] if interface.has_xdp else [])
+                return "the veth's other end would drop what it sends: turn on GRO there"
+            hooks.attach(self._program, XDP, [index])
+        except OSError as error:
+            return _REASONS.get(error.errno or 0, str(error.strerror))
+        return None
+
     def _wanted(self, network: Network) -> set[int]:
         named = (index for index, each in network.interfaces.items() if each.name in self._names)
         return set(named) if self._program else set()
+
+
+def _other_end_receives(index: int) -> bool:
+    """A veth says that XDP can send through it only while its other end has GRO or XDP."""
+
+    def ask(family: int, command: int, kind: int, value: bytes) -> dict[int, bytes]:
+        body = struct.pack("=BBxx", command, 1) + netlink.pack(kind, value)
+        with netlink.connect(_NETLINK_GENERIC) as connection:
+            return netlink.unpack(next(netlink.request(connection, family, 0, body))[4:])
+
+    found = ask(_CONTROLLER, _GET_FAMILY, _FAMILY_NAME, b"netdev\0")
+    (family,) = struct.unpack("=H", found[_FAMILY_ID])
+    device = ask(family, _GET_DEVICE, _IFINDEX, struct.pack("=I", index))
+    return bool(struct.unpack("=Q", device[_XDP_FEATURES])[0] & _CAN_SEND)

@@ -81,7 +81,7 @@ static __always_inline __u32 way_by_hints(const struct segment *seg, bool may_be
 }
 
 /* For a segment that fits nothing here. */
-static __always_inline __u32 way_of_stray(const struct segment *seg, bool is_stranger)
+static __always_inline __u32 way_of_stray(const struct segment *seg, __u32 ifindex, bool is_stranger)
 {
 	bool is_translated = is_relayed(&seg->flow, RELAY_TRACKED);
 
@@ -90,15 +90,15 @@ static __always_inline __u32 way_of_stray(const struct segment *seg, bool is_str
 	if (seg->tunnelled) /* line 3 */
 		return WAY_ASK;
 	if (is_stranger && !is_translated)
-		note_stranger(&seg->flow);
+		note_stranger(&seg->flow, ifindex);
 	return way_by_hints(seg, !is_translated);
 }
 
 /* Whether line 2 can be skipped. What may well be ours is never taken on trust. */
-static __always_inline bool is_known_to_stray(const struct segment *seg)
+static __always_inline bool is_known_to_stray(const struct segment *seg, __u32 ifindex)
 {
 	return slot_of(seg->ack) != settings.slot && !seg->tunnelled && !seg->fragment &&
-	       is_noted_stranger(&seg->flow);
+	       is_noted_stranger(&seg->flow, ifindex);
 }
 
 /*
@@ -161,12 +161,12 @@ static __always_inline int decide(struct __sk_buff *skb, const struct segment *s
 		forget_stranger(&seg->flow);
 		return deliver(DELIVERED_SYN);
 	}
-	if (is_known_to_stray(seg) && (*way = way_by_hints(seg, true)) != WAY_ASK)
+	if (is_known_to_stray(seg, skb->ifindex) && (*way = way_by_hints(seg, true)) != WAY_ASK)
 		return GO_ON;
 	verdict = try_local(skb, seg); /* line 2 */
 	if (verdict != GO_ON && verdict != STRANGER)
 		return verdict;
-	*way = way_of_stray(seg, verdict == STRANGER);
+	*way = way_of_stray(seg, skb->ifindex, verdict == STRANGER);
 	if (seg->fragment && (peer = peer_on(*way)) && is_too_big_for(skb, seg, peer))
 		*way |= WAY_TOO_NARROW;
 	return *way == WAY_LOCAL ? deliver(DELIVERED_TRANSLATED) : GO_ON;
@@ -202,7 +202,8 @@ int anycastd_xdp(struct xdp_md *frame)
 	struct segment seg;
 	__u32 way;
 
-	if (!read_frame(&seg, frame) || seg.flags & TCP_SYN || !is_known_to_stray(&seg))
+	if (!read_frame(&seg, frame) || !has_port(ALL_SERVICE_PORTS, seg.flow.service_port) ||
+	    seg.flags & TCP_SYN || !is_known_to_stray(&seg, frame->ingress_ifindex))
 		return XDP_PASS;
 	way = way_by_hints(&seg, true);
 	return way == WAY_ASK ? XDP_PASS : send_back_out(frame, &seg, way);

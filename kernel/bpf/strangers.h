@@ -3,6 +3,8 @@
  * Notes of flows of which this host knows nothing at all: no socket, no recent close, no NAT and no
  * route onward. Finding that out takes six lookups, which a connection's later strays are spared.
  *
+ * A socket may be bound to a device, so a note holds only for the interface that it was made on.
+ *
  * Only a SYN can change it, and a SYN erases the note. Should one be wrong all the same, it is no
  * worse than any wrong hint: the peer asks, and what comes back through the tunnel ignores notes.
  */
@@ -32,7 +34,7 @@ static __always_inline __u32 note_period(void)
 }
 
 /* By the hash NH (Black and others, 1999): two flows collide under one key in 2^32 at most. */
-static __always_inline struct stranger_note stranger_note_for(const struct flow *flow)
+static __always_inline struct stranger_note stranger_note_for(const struct flow *flow, __u64 ifindex)
 {
 	const __u32 *words = (const __u32 *)flow;
 	__u64 hash = 0;
@@ -43,12 +45,13 @@ static __always_inline struct stranger_note stranger_note_for(const struct flow 
 		hash += (__u64)(words[i] + settings.stranger_keys[i]) *
 			(words[i + 1] + settings.stranger_keys[i + 1]);
 	index = hash * 0x9e3779b97f4a7c15 >> (64 - STRANGER_BITS);
-	return (struct stranger_note){ bpf_map_lookup_elem(&strangers, &index), hash + note_period() };
+	return (struct stranger_note){ bpf_map_lookup_elem(&strangers, &index),
+				       hash + (ifindex << 32 | note_period()) };
 }
 
-static __noinline void note_stranger(const struct flow *flow)
+static __noinline void note_stranger(const struct flow *flow, __u32 ifindex)
 {
-	struct stranger_note note = stranger_note_for(flow);
+	struct stranger_note note = stranger_note_for(flow, ifindex);
 
 	if (note.place)
 		*note.place = note.word;
@@ -56,15 +59,15 @@ static __noinline void note_stranger(const struct flow *flow)
 
 static __noinline void forget_stranger(const struct flow *flow)
 {
-	struct stranger_note note = stranger_note_for(flow);
+	struct stranger_note note = stranger_note_for(flow, 0);
 
 	if (note.place && *note.place) /* spare the other CPUs' caches a write */
 		*note.place = 0;
 }
 
-static __always_inline bool is_noted_stranger(const struct flow *flow)
+static __always_inline bool is_noted_stranger(const struct flow *flow, __u32 ifindex)
 {
-	struct stranger_note note = stranger_note_for(flow);
+	struct stranger_note note = stranger_note_for(flow, ifindex);
 
 	return note.place && *note.place == note.word;
 }

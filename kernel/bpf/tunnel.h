@@ -37,7 +37,7 @@ static __always_inline long set_ethertype(struct __sk_buff *skb, __u32 l3, __u32
 static __always_inline bool is_too_big_for(struct __sk_buff *skb, const struct segment *seg,
 					   const struct peer *peer)
 {
-	__u32 payload = payload_length(seg);
+	__u32 payload = payload_length(seg) + skb->len - seg->end; /* a link's padding goes along */
 
 	if (skb->gso_size && skb->gso_size < payload)
 		payload = skb->gso_size;

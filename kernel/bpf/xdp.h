@@ -85,8 +85,8 @@ static __always_inline int send_back_out(struct xdp_md *frame, const struct segm
 	if (!peer || peer->ifindex != frame->ingress_ifindex || hop->period != note_period() ||
 	    (void *)(ethernet + 1) > (void *)(long)frame->data_end ||
 	    !same_mac(&ethernet->destination, &hop->ours) ||
-	    tunnel_overhead() + seg->end - seg->l3 > peer->mtu || may_lack_checksum(seg) ||
-	    bpf_xdp_adjust_head(frame, -tunnel_overhead()))
+	    tunnel_overhead() + bpf_xdp_get_buff_len(frame) - seg->l3 > peer->mtu ||
+	    may_lack_checksum(seg) || bpf_xdp_adjust_head(frame, -tunnel_overhead()))
 		return XDP_PASS;
 	ethernet = (void *)(long)frame->data;
 	/* For the verifier: the segment is longer than that. */

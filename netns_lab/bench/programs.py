@@ -90,7 +90,8 @@ class _Rig:
         return _run(self._tc, self._frame(0), _RUNS)
 
     def other_traffic(self, program: libbpf.Program, port: int, address: str) -> _Entrant:
-        frame = _ETHERNET[self._family] + segment(self._family, 0, port=port, address=address)
+        ack = ack_of_slot(1, _SLOTS)  # like most, it is not in our range
+        frame = _ETHERNET[self._family] + segment(self._family, ack, port=port, address=address)
         return functools.partial(_run, program, frame, _RUNS)
 
     def strays_in_xdp(self, programs: Programs, slot: int) -> _Restored:
@@ -223,9 +224,10 @@ def for_each_packet(plan: Plan) -> Iterator[Section]:
             "tc: a stray": rig.strays(hooks, 1),
             "tc: a flow's first stray": rig.strays(hooks, 1, _MANY),
             "XDP: other port": rig.other_traffic(staged.xdp, 22, vip),
+            "XDP: other address": rig.other_traffic(staged.xdp, PORT, str(ip_address(vip) + 1)),
             "XDP: a stray": rig.strays_in_xdp(staged, 1),
         }
-        targets = {"tc: other port": 2, "tc: other address": 2, "XDP: a stray": 5}
+        targets = {"tc: other port": 2, "tc: other address": 2, "tc: a stray": 5, "XDP: a stray": 5}
         figures = _compare(plan, rig, subjects, targets)
     yield Section(f"Cost of a packet, against {_BASE}", figures)
 

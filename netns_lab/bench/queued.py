@@ -25,7 +25,7 @@ from netns_lab.topology import SOCKET_FAMILY, VIP, Lab
 
 _BURST, _TRICKLE = scaled(2000, emulated=200), 50  # packets
 _PAUSE = scaled(0.0005, emulated=0.02)  # seconds, in a trickle
-_PLAIN = "a plain loop"
+_PLAIN = "a plain GRE loop"
 
 _SINK = """
 flush ruleset
@@ -141,6 +141,8 @@ def against_a_plain_loop(plan: Plan) -> Iterator[Section]:
             detail = " against ".join(
                 f"{statistics.median(times[each]) * 1e6:.1f} µs" for each in (ours, plain)
             )
-            target = target if datapath == "bpf-queue" else None
+            target = (
+                target if (datapath, plan.setup.encapsulation) == ("bpf-queue", "gre") else None
+            )
             figures.append(Figure(name, ratio(times[ours], times[plain]), detail, at_most=target))
     yield Section(f"CPU for each packet on {datapath}, against {_PLAIN}", figures)

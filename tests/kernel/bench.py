@@ -86,12 +86,15 @@ class Bench:
         result = self.inject(packet, family, flags)
         return result._replace(counted=set(Counter(self.programs.counters()) - before))
 
-    def inject(self, packet, family, flags=0, times=1):
+    def inject(self, packet, family, flags=0, times=1, ifindex=0):
         frame = bytes(12) + ETHERTYPE[family] + bytes(packet)
         output, context = ctypes.create_string_buffer(4096), (ctypes.c_uint32 * 64)()
+        context[10] = ifindex  # in struct __sk_buff; 0 is loopback
         options = libbpf.RunOptions(
             size=ctypes.sizeof(libbpf.RunOptions),
             flags=flags,
+            context_in=ctypes.addressof(context) if ifindex else None,
+            context_size_in=ctypes.sizeof(context) if ifindex else 0,
             data_in=frame,
             size_in=len(frame),
             data_out=ctypes.addressof(output),

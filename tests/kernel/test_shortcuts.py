@@ -1,5 +1,6 @@
 """What spares a packet its lookups must not change where it goes."""
 
+import socket
 from ipaddress import ip_network
 
 import pytest
@@ -72,6 +73,23 @@ def test_a_stray_on_the_ports_of_a_socket_leaves_no_note(node, bench, family):
         with conjure(node, family, port, PEERS):
             assert bench.inject(segment(family, port, PEERS + 2**20), family).verdict == REDIRECT
             assert bench.run(segment(family, port, PEERS), family).counted == {"delivered_local"}
+
+
+def test_a_note_is_for_one_interface_alone(node, bench, family):
+    with node.entered():
+        uplink = socket.if_nametoindex("eth0")
+    for port in PORTS:
+        packet = segment(family, port, PEERS)
+        with conjure(node, family, port, PEERS) as bound:
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"eth0")
+            assert bench.inject(packet, family).verdict == REDIRECT
+            assert bench.inject(packet, family, ifindex=uplink).verdict == NEXT
+
+
+def test_padding_counts_towards_the_tunnels_mtu(bench, family):
+    packet = segment(family, PORTS[0], PEERS)
+    assert bench.run(packet.ljust(1472, b"\0"), family).verdict == REDIRECT
+    assert bench.run(packet.ljust(1473, b"\0"), family).counted == {"queued"}
 
 
 def test_a_note_is_for_one_flow_alone(node, bench, family):

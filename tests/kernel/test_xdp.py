@@ -110,6 +110,7 @@ def test_what_it_leaves_to_tc(node, family):
         "another flow": lambda: stage.offer(stray(family, sport=40001)),
         "another host's": lambda: stage.offer(stray(family), to=GATEWAY),
         "too big": lambda: stage.offer(stray(family, bytes(room + 1))),
+        "too much padding": lambda: stage.offer(bytes(stray(family)) + bytes(room + 1)),
         "no checksum yet": lambda: stage.offer(stray(family, chksum=unfinished)),
         "another way out": lambda: with_a_change(
             lambda: stage.set_routes({stage.peer: 2}), lambda: stage.set_routes({stage.peer: 1})
@@ -137,6 +138,10 @@ def program_on(host, interface="eth0"):
     return link.get("xdp", {}).get("prog", {}).get("id")
 
 
+def set_gro(lab, node, state):
+    lab.router.run("ethtool", "--features", node.name, "gro", state)
+
+
 def ask_for_xdp(cluster, nodes, names='["eth0"]'):
     cluster.more = {node.name: f"xdp = {names}\n" for node in nodes}
     cluster.write_file()
@@ -153,7 +158,7 @@ def test_real_transfers(offloads, tunnel_family, encapsulation):
         stage = runner.equip(lab, setup)
         ask_for_xdp(stage.cluster, lab.nodes)
         for node in lab.nodes:
-            lab.router.run("ethtool", "--features", node.name, "gro", "on")  # for XDP_TX
+            set_gro(lab, node, "on")
             stage.cluster.call(node, "reload")
             assert program_on(node)
         assert not [
@@ -164,7 +169,8 @@ def test_real_transfers(offloads, tunnel_family, encapsulation):
     assert share == 0 if offloads else share > 0.5
 
 
-def test_it_outlives_the_daemon_and_goes_by_reload_and_by_teardown(paris, cluster):
+def test_it_outlives_the_daemon_and_goes_by_reload_and_by_teardown(lab, paris, cluster):
+    set_gro(lab, paris, "on")
     ask_for_xdp(cluster, [paris])
     cluster.start("bpf", [paris])
     first = program_on(paris)
@@ -180,8 +186,26 @@ def test_it_outlives_the_daemon_and_goes_by_reload_and_by_teardown(paris, cluste
     assert not program_on(paris)
 
 
+def test_it_stays_off_a_veth_that_would_drop_its_packets(lab, paris, cluster):
+    ask_for_xdp(cluster, [paris])
+    cluster.start("bpf", [paris])
+    assert "turn on GRO there" in cluster.log(paris)
+    assert not program_on(paris)
+    for state in ("on", "off"):
+        set_gro(lab, paris, state)
+        cluster.call(paris, "reload")
+        assert bool(program_on(paris)) == (state == "on")
+
+
+def test_another_datapath_says_that_it_has_none(paris, cluster):
+    ask_for_xdp(cluster, [paris])
+    cluster.start("bpf-queue", [paris])
+    assert "The key xdp does nothing" in cluster.log(paris)
+
+
 def test_where_it_cannot_go_the_log_says_why(lab, paris):
     paris.ip("link add br0 type bridge")
+    set_gro(lab, paris, "on")
     with libbpf.ObjectFile(HARNESS) as file, paris.entered():
         file.load()
         theirs = file.program("xdp_nothing")
