@@ -86,8 +86,8 @@ class Bench:
         result = self.inject(packet, family, flags)
         return result._replace(counted=set(Counter(self.programs.counters()) - before))
 
-    def inject(self, packet, family, flags=0, times=1, ifindex=0):
-        frame = bytes(12) + ETHERTYPE[family] + bytes(packet)
+    def inject(self, packet, family, flags=0, times=1, ifindex=0, to=bytes(6)):
+        frame = to + bytes(6) + ETHERTYPE[family] + bytes(packet)
         output, context = ctypes.create_string_buffer(4096), (ctypes.c_uint32 * 64)()
         context[10] = ifindex  # in struct __sk_buff; 0 is loopback
         options = libbpf.RunOptions(

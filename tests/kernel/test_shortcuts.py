@@ -7,7 +7,7 @@ import pytest
 import sockets
 from bench import NEXT, REDIRECT, Bench, from_peer
 from scapy.layers.inet import TCP
-from wire import PUPPET, ip
+from wire import PUPPET, ip, mac
 
 from anycastd.core.flows import flow_of
 from anycastd.core.ranges import Span
@@ -77,13 +77,15 @@ def test_a_stray_on_the_ports_of_a_socket_leaves_no_note(node, bench, family):
 
 def test_a_note_is_for_one_interface_alone(node, bench, family):
     with node.entered():
-        uplink = socket.if_nametoindex("eth0")
+        uplink = {"ifindex": socket.if_nametoindex("eth0")}
+    uplink["to"] = bytes.fromhex(mac(node).replace(":", ""))
     for port in PORTS:
         packet = segment(family, port, PEERS)
         with conjure(node, family, port, PEERS) as bound:
             bound.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"eth0")
             assert bench.inject(packet, family).verdict == REDIRECT
-            assert bench.inject(packet, family, ifindex=uplink).verdict == NEXT
+            assert bench.inject(packet, family, **uplink).verdict == NEXT
+    assert bench.programs.counters()["delivered_local"] == len(PORTS)
 
 
 def test_padding_counts_towards_the_tunnels_mtu(bench, family):
