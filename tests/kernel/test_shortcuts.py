@@ -94,6 +94,7 @@ def test_padding_counts_towards_the_tunnels_mtu(bench, family):
     assert bench.run(packet.ljust(1473, b"\0"), family).counted == {"queued"}
 
 
+@pytest.mark.parametrize("family", [pytest.param(4, marks=pytest.mark.thorough), 6])
 def test_a_note_is_for_one_flow_alone(node, bench, family):
     """Twice as many strangers as there are places for notes."""
     held = {port: conjure(node, family, port, PEERS) for port in PORTS}

@@ -35,6 +35,6 @@ def test_split_path_passes(tmp_path, source):
     shutil.rmtree(copy)
 
     assert "Held: split-path." in run(
-        tmp_path / "env/bin/anycast-lab", "run", "split-path", cwd="/"
+        tmp_path / "env/bin/anycast-lab", "run", "split-path", "--no-control", cwd="/"
     )
     assert "version" in run(tmp_path / "env/bin/anycastd", "--version", cwd="/")

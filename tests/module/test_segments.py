@@ -29,7 +29,10 @@ from netns_lab.host import wait_until
 from netns_lab.topology import UPLINK, VIP
 
 
-@pytest.mark.parametrize(("outer", "slots", "encapsulation"), [(4, 16, "gre"), (6, 256, "geneve")])
+@pytest.mark.parametrize(
+    ("outer", "slots", "encapsulation"),
+    [pytest.param(4, 16, "gre", marks=pytest.mark.thorough), (6, 256, "geneve")],
+)
 def test_every_segment_goes_where_python_says(lab, paris, outer, slots, encapsulation):
     paris.ip(
         "route replace local 198.51.100.0/24 dev lo", "route replace local 2001:db8:a::/47 dev lo"

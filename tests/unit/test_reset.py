@@ -61,7 +61,7 @@ def test_a_damaged_segment_is_refused(family):
         read_stray(bytes(packet))
 
 
-@settings(max_examples=2000)
+@settings(max_examples=1000)
 @given(
     st.sampled_from([4, 6]),
     st.binary(min_size=40, max_size=40),

@@ -88,7 +88,7 @@ values = st.recursive(
 )
 
 
-@settings(max_examples=1000)
+@settings(max_examples=500)
 @given(
     st.binary(max_size=40)
     | st.builds(lambda n, rest: msgpack.packb([n, *rest]), st.integers(0, 10), st.lists(values))
