@@ -51,7 +51,7 @@ class XdpStage:
         assert self._program
         try:
             if interface.is_veth and not _other_end_receives(index):
-                hooks.detach(XDP, [index] if interface.has_xdp else [])
+                hooks.detach(XDP, [index])
                 return "the veth's other end would drop what it sends: turn on GRO there"
             hooks.attach(self._program, XDP, [index])
         except OSError as error:
