@@ -92,14 +92,22 @@ static __always_inline bool read_socket(struct bpf_sock *sk, struct numbers *num
 		read_numbers(tcp, numbers);
 		return true;
 	}
-	if (!(waiting = (void *)bpf_skc_to_tcp_timewait_sock(sk)))
+	if (sk->state != BPF_TCP_TIME_WAIT)
 		return false;
+	waiting = kernel_cast(struct sock_common, sk); /* the helper for this refuses MPTCP's */
 	sent = waiting->skc_tw_snd_nxt;
 	expected = waiting->skc_tw_rcv_nxt;
 	*numbers = (struct numbers){
 		{ sent - MAX_UNSCALED_WINDOW, sent }, { expected - 1, expected }, sent - MAX_PAST
 	};
 	return true;
+}
+
+/* The same kind of socket also stands in for one that still waits for the client's FIN. */
+static __always_inline bool has_closed_in_order(struct bpf_sock *sk)
+{
+	return sk->state == BPF_TCP_TIME_WAIT &&
+	       kernel_cast(struct inet_timewait_sock, sk)->tw_substate == BPF_TCP_TIME_WAIT;
 }
 
 static __noinline void remember_closed(const struct flow *flow, const struct numbers *numbers,

@@ -30,11 +30,11 @@ static __noinline int meet_connection(const struct segment *seg, struct bpf_sock
 
 	/* The segments that can end a socket: a reset, the last ACK, and data that nobody reads. */
 	if (seg->flags & TCP_RST)
-		remember_closed(&seg->flow, &numbers, false);
+		remember_closed(&seg->flow, &numbers, has_closed_in_order(sk));
 	else if (state == BPF_TCP_LAST_ACK && seg->ack == numbers.acks.newest)
 		remember_closed(&seg->flow, &numbers, true);
 	else if (1 << state & SERVER_HAS_CLOSED && payload_length(seg))
-		remember_closed(&seg->flow, &numbers, false);
+		remember_closed(&seg->flow, &numbers, has_closed_in_order(sk));
 	else if (1 << state & SERVER_HAS_CLOSED && seg->flags & TCP_FIN)
 		note_closing(&seg->flow); /* TIME_WAIT will remember it */
 	return deliver(DELIVERED_LOCAL);

@@ -84,6 +84,10 @@ struct sock_common {
 	__u32 skc_tw_rcv_nxt;
 };
 
+struct inet_timewait_sock {
+	__u8 tw_substate;
+};
+
 struct sock {
 	struct sock_common __sk_common;
 	__u32 sk_ack_backlog;

@@ -136,7 +136,8 @@ static bool fits_socket(struct tcprst_node *node, const struct tcprst_segment *s
 		watch_high_water(node, sk, &seg->flow);
 	else if (seg->flags & TCPHDR_RST || seg->end > seg->l4 + seg->header_length)
 		/* Either can end it, and no tracepoint tells of that. */
-		tcprst_closed_remember(node, &seg->flow, &numbers, false);
+		tcprst_closed_remember(node, &seg->flow, &numbers,
+				       READ_ONCE(inet_twsk(sk)->tw_substate) == TCP_TIME_WAIT);
 	return true;
 }
 

@@ -192,6 +192,30 @@ def test_a_straggler_long_after_an_orderly_close_is_dropped(lab, paris, running,
     assert (states(paris), lab.wire().resets) == ([], 0)
 
 
+@pytest.mark.parametrize("protocol", [socket.IPPROTO_TCP, socket.IPPROTO_MPTCP])
+def test_a_close_stays_orderly_when_a_reset_ends_time_wait(lab, paris, running, family, protocol):
+    """TIME_WAIT answers a straggler, the client resets that answer, and more stragglers come."""
+    listener, puppet = listen(paris, family, protocol=protocol), Puppet(lab, family)
+    puppet.syn()
+    puppet.send(puppet.ack())
+    accept(listener).close()
+    puppet.expect(lambda segment: segment.flags.F)
+    fin = puppet.ack(flags="FA")
+    fin[TCP].ack += 1
+    puppet.send(fin)
+    wait_until(lambda: states(paris) == ["TIME-WAIT"], "the close")
+    puppet.send(puppet.segment("R", puppet.isn + 2))
+    wait_until(lambda: not states(paris), "the end of TIME_WAIT")
+    puppet.send(puppet.ack())
+
+    def has_spared_it():
+        counters = running.counters(paris)
+        assert (counters["queued"], lab.wire().server_resets) == (0, 0)
+        return counters["dropped_needless_reset"] + counters["dropped_straggler"]
+
+    wait_until(has_spared_it, "the straggler")
+
+
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stuck"])
 def test_a_peer_without_a_daemon_is_offered_segments_and_nothing_is_reset(
     lab, paris, tokyo, cluster, family, how
