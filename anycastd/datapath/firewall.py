@@ -106,7 +106,7 @@ async def watch_for_diversion(
         if misses < _MOST_MISSES:
             continue
         misses = 0
-        with contextlib.suppress(Unsupported):  # `watch` tells of that
+        with contextlib.suppress(Unsupported, OSError):  # `watch` tells of that
             if any([await trio.to_thread.run_sync(_move_to_front, each) for each in versions]):
                 log.warning("Another rule took the strays, so the NFQUEUE rule is first again.")
             elif trio.current_time() >= quiet_until:
@@ -118,15 +118,18 @@ async def watch_for_diversion(
 
 
 def _move_to_front(version: int) -> bool:
-    """Returns whether the rule was there, and not at the front."""
+    """Returns whether it has moved the rule."""
     command = [_tool(version), "--wait", "10", "--table", _TABLE, "--list-rules", _CHAIN, "1"]
     first = subprocess.run(command, capture_output=True, text=True, check=False)
-    if first.returncode or "--comment anycastd" in first.stdout or not _has_rule(version):
+    if first.returncode or "--comment anycastd" in first.stdout:
         return False
-    _change(version, "--delete")
-    if not _has_rule(version):
-        _change(version, "--insert")
-    return True
+    # In one step, or `watch` might see the rule gone and add a second.
+    changes = (" ".join((action, _CHAIN, *_RULE)) for action in ("--delete", "--insert"))
+    script = "\n".join((f"*{_TABLE}", *changes, "COMMIT\n"))
+    command = [f"{_tool(version)}-restore", "--wait", "10", "--noflush"]
+    return not subprocess.run(
+        command, input=script.encode(), capture_output=True, check=False
+    ).returncode
 
 
 def _has_rule(version: int) -> bool:
