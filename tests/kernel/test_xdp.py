@@ -152,7 +152,7 @@ def ask_for_xdp(cluster, nodes, names='["eth0"]'):
     [(False, 4, "gre"), (False, 6, "geneve"), (True, 4, "gre")],
 )
 def test_real_transfers(offloads, tunnel_family, encapsulation):
-    """With offloads, a veth hands over packets whose checksums are unfinished."""
+    """With offloads, a veth's packets have unfinished checksums, but for a closed socket's."""
     with Lab(Layout(nodes=2, offloads=offloads)) as lab:
         setup = runner.Setup("bpf", tunnel_family, encapsulation=encapsulation)
         stage = runner.equip(lab, setup)
@@ -164,9 +164,10 @@ def test_real_transfers(offloads, tunnel_family, encapsulation):
         assert not [
             o.complaint for o in runner.observe(SCENARIOS["syn-only"], stage) if o.complaint
         ]
+        assert not any(sockets.kernel_counter(node, "TcpInCsumErrors") for node in lab.nodes)
         counters = stage.counters()
     share = counters["tunnel_sent_by_xdp"] / counters["tunnel_sent"]
-    assert share == 0 if offloads else share > 0.5
+    assert share < 0.05 if offloads else share > 0.5
 
 
 def test_it_outlives_the_daemon_and_goes_by_reload_and_by_teardown(lab, paris, cluster):
