@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from ipaddress import ip_address
 from pathlib import Path
 
+from anycastd.core import tunnel
 from anycastd.core.services import Address, Prefix, bitmap
 from anycastd.datapath import counters, libbpf, requirements
 from anycastd.datapath.interface import Role
@@ -43,13 +44,13 @@ _MAX_LISTED = 8
 _LISTED_PREFIX = struct.Struct("=16s16sII")
 _STRANGER_KEY_BYTES = 40
 _SETTINGS = struct.Struct(
-    f"=Q32s16sI4s4sIIII2s?????xI{_MAX_LISTED * _LISTED_PREFIX.size}s{_STRANGER_KEY_BYTES}s"
+    f"=Q32s16sI4s4sIIII2s?????BI{_MAX_LISTED * _LISTED_PREFIX.size}s{_STRANGER_KEY_BYTES}s8192s"
 )
 _SERVICE_KEY = struct.Struct("=II16s")
 _SERVICE_END = struct.Struct("=16x16sH2sI")  # of a flow, with enum relay for the client's port
 _UNSEEN = 0
 _INDEX = struct.Struct("=I")
-_PEER = struct.Struct("=16sIII")
+_PEER = struct.Struct("=16sIII4x")
 _HOST = struct.Struct("=HHI")
 
 
@@ -80,7 +81,8 @@ class Programs:
 
         with libbpf.ObjectFile(OBJECT_FILE) as file:
             sets = {prefix: port_sets[ports] for prefix, ports in ports_by_prefix.items()}
-            file.preset(".rodata.settings", self._settings(daemon_forwards, has_conntrack, sets))
+            settings = self._settings(daemon_forwards, has_conntrack, sets, all_ports)
+            file.preset(".rodata.settings", settings)
             file.resize("services", len(ports_by_prefix))
             file.resize("port_sets", len(port_sets))
             for name in _ADOPTED if running else ():
@@ -94,7 +96,7 @@ class Programs:
             self.ledger = file.map("ledger")
             self._counters = file.map("counters")
             self._relayed = file.map("relayed")
-            self._peers = file.map("peers")
+            self._peers = file.map(".data.peers")
             self._host = file.map(".data.host")
 
             if not running:
@@ -114,11 +116,12 @@ class Programs:
                     program.hold(file.map(name))
 
     def follow(self, network: Network, *, filters_reverse_path: bool = False) -> None:
-        role = self._role
+        role, peers = self._role, bytearray(self._peers.value_size)
         for slot, mtu in role.path_mtus(network).items():
             address = role.peers[slot].address
             ifindex = network.routes.get(address, 0)
-            self._peers.put(slot, _PEER.pack(address.packed, True, ifindex, mtu))
+            _PEER.pack_into(peers, slot * _PEER.size, address.packed, True, ifindex, mtu)
+        self._peers.put(0, bytes(peers))
         self.tables.tunnel_interfaces = set(network.routes.values())
         self._host.put(0, _HOST.pack(*role.largest_mss(network), filters_reverse_path))
 
@@ -136,7 +139,11 @@ class Programs:
         ]
 
     def _settings(
-        self, daemon_forwards: bool, has_conntrack: bool, port_sets: Mapping[Prefix, int]
+        self,
+        daemon_forwards: bool,
+        has_conntrack: bool,
+        port_sets: Mapping[Prefix, int],
+        all_ports: int,
     ) -> bytes:
         role = self._role
         listed = (
@@ -164,9 +171,11 @@ class Programs:
             "geneve" in role.config.encapsulations,
             role.observes,
             self._has_xdp,
+            tunnel.overhead([role.config.encapsulation], role.tunnel_family),
             len(port_sets),
             b"".join(listed),
             secrets.token_bytes(_STRANGER_KEY_BYTES),
+            bitmap(all_ports),
         )
 
 

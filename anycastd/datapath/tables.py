@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import secrets
 import struct
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -38,6 +39,7 @@ class BpfTables:
         self._docket = file.map("docket")
         self._announced = file.map("announced")
         self._learned = file.map("learned")
+        self._edition = file.map(".data.edition")
         self._down = file.map(".data.down")
         self._answers = file.map(".data.answers")
         self._events = libbpf.Ring(file.map("events"))
@@ -100,10 +102,16 @@ class BpfTables:
         return (flows for flows, _ in self._announced.batches(BATCH))
 
     def learn(self, slot: int, flows: Sequence[bytes]) -> int:
-        return len(self._learned.put_all(flows, bytes([slot])))
+        refused = self._learned.put_all(flows, bytes([slot]))
+        self._outdate_notes()
+        return len(refused)
 
     def forget(self, flows: Sequence[bytes]) -> None:
         self._learned.delete_all(flows)
+        self._outdate_notes()
+
+    def _outdate_notes(self) -> None:
+        self._edition.put(0, secrets.token_bytes(self._edition.value_size))
 
     def learned(self) -> Iterator[Sequence[tuple[bytes, int]]]:
         return (list(zip(*batch, strict=True)) for batch in self._learned.batches(BATCH))

@@ -34,6 +34,9 @@ struct {
 	__type(value, __u8);
 } learned SEC(".maps");
 
+/* The daemon gives it a new random value after each change to `learned`. */
+volatile __u64 learned_edition SEC(".data.edition");
+
 struct event {
 	struct flow flow;
 	__u32 stage;

@@ -24,6 +24,10 @@ struct listed_prefix {
 	__u32 port_set;
 };
 
+struct port_set {
+	__u8 bits[65536 / 8];
+};
+
 struct settings {
 	__u64 namespace; /* the cookie of the network namespace that we serve */
 	__u64 geneve_keys[2][2]; /* we send with the first; both may be the same */
@@ -40,10 +44,11 @@ struct settings {
 	bool accepts_geneve;
 	bool observes; /* no client's packet is changed, dropped or diverted */
 	bool has_xdp;
-	__u8 unused;
+	__u8 tunnel_overhead; /* of what we send */
 	__u32 prefixes; /* how many the services have */
 	struct listed_prefix listed[MAX_LISTED]; /* the longest first; only if all of them fit */
 	__u32 stranger_keys[sizeof(struct flow) / 4]; /* random */
+	struct port_set all_ports; /* which spares other traffic the search for its address */
 };
 
 const volatile struct settings settings SEC(".rodata.settings");
@@ -63,12 +68,7 @@ struct {
 	__type(value, __u32);
 } services SEC(".maps");
 
-struct port_set {
-	__u8 bits[65536 / 8];
-};
-
-/* The union of all sets, which spares other traffic the search for its address. */
-#define ALL_SERVICE_PORTS 0
+#define ALL_SERVICE_PORTS 0 /* the same as settings.all_ports */
 #define NO_PORT_SET (~0U)
 
 struct {
@@ -83,15 +83,10 @@ struct peer {
 	__u32 exists;
 	__u32 ifindex; /* 0: no route */
 	__u32 mtu; /* of the way there */
-};
+} __attribute__((aligned(32)));
 
 /* By slot. */
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, MAX_SLOTS);
-	__type(key, __u32);
-	__type(value, struct peer);
-} peers SEC(".maps");
+struct peer peers[MAX_SLOTS] SEC(".data.peers");
 
 struct {
 	__uint(type, BPF_MAP_TYPE_HASH);
@@ -120,23 +115,20 @@ struct {
 	__uint(value_size, 32768);
 } ledger SEC(".maps");
 
-static __always_inline bool has_port(__u32 set, __be16 port)
+static __always_inline bool has_port(const volatile struct port_set *ports, __be16 port)
 {
-	struct port_set *ports = bpf_map_lookup_elem(&port_sets, &set);
-	__u16 number = bpf_ntohs(port);
+	__u32 number = bpf_ntohs(port);
 
-	return ports && ports->bits[number / 8] >> number % 8 & 1;
+	return ports->bits[number / 8] >> number % 8 & 1;
 }
 
 static __always_inline bool lies_in(const struct flow *flow,
 				    const volatile struct listed_prefix *prefix)
 {
-	__u32 differences = flow->family ^ prefix->family;
-
-	for (int i = 0; i < 4; i++)
-		differences |= (flow->service.words[i] & prefix->mask.words[i]) ^
-			       prefix->address.words[i];
-	return !differences;
+#define AGREES(i) ((flow->service.words[i] & prefix->mask.words[i]) == prefix->address.words[i])
+	return flow->family == prefix->family && AGREES(0) &&
+	       (flow->family == IPV4 || (AGREES(1) && AGREES(2) && AGREES(3)));
+#undef AGREES
 }
 
 static __always_inline __u32 port_set_of(const struct flow *flow)
@@ -160,8 +152,16 @@ __noinline int has_service_address(const struct flow *flow)
 
 static __always_inline bool is_service_inlined(const struct flow *flow)
 {
-	return has_port(ALL_SERVICE_PORTS, flow->service_port) &&
-	       has_port(port_set_of(flow), flow->service_port);
+	struct port_set *ports;
+	__u32 set, key;
+
+	if (!has_port(&settings.all_ports, flow->service_port) ||
+	    (set = port_set_of(flow)) == NO_PORT_SET)
+		return false;
+	if (set == ALL_SERVICE_PORTS)
+		return true;
+	key = set;
+	return (ports = bpf_map_lookup_elem(&port_sets, &key)) && has_port(ports, flow->service_port);
 }
 
 __noinline int is_service(const struct flow *flow)
@@ -180,10 +180,7 @@ static __always_inline bool is_for_service(const struct segment *seg)
 
 static __always_inline struct peer *reachable_peer(__u8 slot)
 {
-	__u32 key = slot;
-	struct peer *peer = bpf_map_lookup_elem(&peers, &key);
-
-	return peer && peer->exists && !is_down[slot] ? peer : NULL;
+	return peers[slot].exists && !is_down[slot] ? &peers[slot] : NULL;
 }
 
 static __always_inline struct peer *peer_on(__u32 way)

@@ -69,12 +69,10 @@ static __noinline bool is_released(const struct segment *seg)
 	return bpf_map_lookup_elem(&learned, &key);
 }
 
-static __always_inline __u32 way_by_hints(const struct segment *seg, bool may_be_homed)
+static __always_inline __u32 way_by_hints(const struct segment *seg, __u32 announcer, bool may_be_homed)
 {
-	__u8 *announcer = bpf_map_lookup_elem(&learned, &seg->flow);
-
-	if (announcer && reachable_peer(*announcer)) /* line 4 */
-		return *announcer;
+	if (announcer != NO_ANNOUNCER && reachable_peer(announcer)) /* line 4 */
+		return announcer;
 	if (has_ack_number(seg) && reachable_peer(slot_of(seg->ack)) && may_be_homed) /* line 5 */
 		return slot_of(seg->ack);
 	return WAY_ASK; /* line 6 */
@@ -91,14 +89,20 @@ static __always_inline __u32 way_of_stray(const struct segment *seg, __u32 ifind
 		return WAY_ASK;
 	if (is_stranger && !is_translated)
 		note_stranger(&seg->flow, ifindex);
-	return way_by_hints(seg, !is_translated);
+	return way_by_hints(seg, announcer_of(&seg->flow), !is_translated);
 }
 
-/* Whether line 2 can be skipped. What may well be ours is never taken on trust. */
-static __always_inline bool is_known_to_stray(const struct segment *seg, __u32 ifindex)
+/* WAY_ASK unless line 2 can be skipped. What may well be ours is never taken on trust. */
+static __always_inline __u32 way_of_known_stray(const struct segment *seg, __u32 ifindex)
 {
-	return slot_of(seg->ack) != settings.slot && !seg->tunnelled && !seg->fragment &&
-	       is_noted_stranger(&seg->flow, ifindex);
+	struct stranger_note note;
+
+	if (slot_of(seg->ack) == settings.slot || seg->tunnelled || seg->fragment)
+		return WAY_ASK;
+	note = stranger_note_for(&seg->flow, ifindex);
+	return note.place->word == note.word ?
+		       way_by_hints(seg, noted_announcer_of(&seg->flow, note), true) :
+		       WAY_ASK;
 }
 
 /*
@@ -161,8 +165,9 @@ static __always_inline int decide(struct __sk_buff *skb, const struct segment *s
 		forget_stranger(&seg->flow);
 		return deliver(DELIVERED_SYN);
 	}
-	if (is_known_to_stray(seg, skb->ifindex) && (*way = way_by_hints(seg, true)) != WAY_ASK)
+	if ((*way = way_of_known_stray(seg, skb->ifindex)) != WAY_ASK)
 		return GO_ON;
+	*way = WAY_LOCAL;
 	verdict = try_local(skb, seg); /* line 2 */
 	if (verdict != GO_ON && verdict != STRANGER)
 		return verdict;
@@ -195,18 +200,29 @@ static __always_inline bool is_plainly_foreign(struct __sk_buff *skb, __u32 fami
 	return !is_service_inlined(&seg.flow);
 }
 
-/* Is loaded only for a node that asks for it, and never beside an observer or a queue. */
-SEC("xdp.frags")
-int anycastd_xdp(struct xdp_md *frame)
+static __always_inline int repeat_forwarding(struct xdp_md *frame, __u32 family)
 {
 	struct segment seg;
 	__u32 way;
 
-	if (!read_frame(&seg, frame) || !has_port(ALL_SERVICE_PORTS, seg.flow.service_port) ||
-	    seg.flags & TCP_SYN || !is_known_to_stray(&seg, frame->ingress_ifindex))
+	if (!read_frame(&seg, frame, family) || !is_service_inlined(&seg.flow) ||
+	    !is_sound_tcp(&seg) || seg.flags & TCP_SYN)
 		return XDP_PASS;
-	way = way_by_hints(&seg, true);
+	way = way_of_known_stray(&seg, frame->ingress_ifindex);
 	return way == WAY_ASK ? XDP_PASS : send_back_out(frame, &seg, way);
+}
+
+/* Is loaded only for a node that asks for it, and never beside an observer or a queue. */
+SEC("xdp.frags")
+int anycastd_xdp(struct xdp_md *frame)
+{
+	const struct ethernet_header *ethernet = (const void *)(long)frame->data;
+
+	if ((const void *)(ethernet + 1) > (const void *)(long)frame->data_end)
+		return XDP_PASS;
+	if (ethernet->type == ethertype_of(IPV4))
+		return repeat_forwarding(frame, IPV4);
+	return ethernet->type == ethertype_of(IPV6) ? repeat_forwarding(frame, IPV6) : XDP_PASS;
 }
 
 SEC("tc")
@@ -216,7 +232,7 @@ int anycastd_in(struct __sk_buff *skb)
 	struct segment seg;
 	int fault, verdict;
 
-	if (!family || !is_for_host(skb) || is_plainly_foreign(skb, family))
+	if (!family || !is_for_host(skb) || (family == IPV4 ? is_plainly_foreign(skb, IPV4) : is_plainly_foreign(skb, IPV6)))
 		return HOOK_NEXT;
 	fault = parse_received(skb, &seg, family, link_header_length(skb), skb->len);
 	if (is_for_tunnel(&seg)) {

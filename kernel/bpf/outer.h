@@ -12,14 +12,9 @@ struct outer {
 	__u32 words[(sizeof(struct ipv6_header) + sizeof(struct geneve_header)) / 4];
 };
 
-static __always_inline __u32 tunnel_header_length(void)
-{
-	return settings.sends_geneve ? sizeof(struct geneve_header) : sizeof(struct gre_header);
-}
-
 static __always_inline __u32 tunnel_overhead(void)
 {
-	return ip_header_length(settings.tunnel_family) + tunnel_header_length();
+	return settings.tunnel_overhead;
 }
 
 static __always_inline __u8 tunnel_protocol(void)
@@ -79,14 +74,18 @@ static __always_inline void *make_ip_header(void *to, const struct peer *peer, _
 static __always_inline void make_outer(void *to, const struct segment *seg, const struct peer *peer,
 				       __u32 slot)
 {
-	__u32 length = tunnel_header_length() + seg->end - seg->l3;
+	__u32 header = settings.sends_geneve ? sizeof(struct geneve_header) : sizeof(struct gre_header);
+	__u32 length = header + seg->end - seg->l3;
 	__be16 ethertype = ethertype_of(seg->flow.family);
 	void *tunnel = make_ip_header(to, peer, tunnel_protocol(), length);
 
-	if (settings.sends_geneve)
+	if (settings.sends_geneve) {
+		struct flow flow = seg->flow; /* so that GRE needs none on the stack */
+
 		*(struct geneve_header *)tunnel = geneve_header_for(
-			ethertype, source_port_of(&seg->flow), length_field(length),
-			geneve_tag(&seg->flow, vouched_for(seg, settings.slot, slot), 0, 0));
-	else
+			ethertype, source_port_of(&flow), length_field(length),
+			geneve_tag(&flow, vouched_for(seg, settings.slot, slot), 0, 0));
+	} else {
 		*(struct gre_header *)tunnel = gre_header_for(ethertype);
+	}
 }

@@ -48,6 +48,13 @@ static __always_inline bool read_plain(struct segment *seg, const void *frame, c
 	       seg->l4 + sizeof(*tcp) <= seg->end && seg->end <= length;
 }
 
+/* Of what read_plain() took. */
+static __always_inline bool is_sound_tcp(const struct segment *seg)
+{
+	return seg->protocol == PROTOCOL_TCP && seg->header_length >= sizeof(struct tcp_header) &&
+	       seg->l4 + seg->header_length <= seg->end;
+}
+
 static __always_inline bool read_plain_skb(struct segment *seg, struct __sk_buff *skb, __u32 family)
 {
 	return read_plain(seg, (const void *)(long)skb->data, (const void *)(long)skb->data_end, family,

@@ -10,21 +10,24 @@
  */
 #pragma once
 
-#include "cluster.h"
+#include "announce.h"
 
 #define STRANGER_BITS 14
 #define STRANGER_AGE_BITS 7 /* 128 jiffies: from 0.13 to 1.3 s */
 
-/* A note is one word, so it needs no lock. A newer one may take its place at any time. */
-struct {
-	__uint(type, BPF_MAP_TYPE_ARRAY);
-	__uint(max_entries, 1 << STRANGER_BITS);
-	__type(key, __u32);
-	__type(value, __u64);
-} strangers SEC(".maps");
+#define NO_ANNOUNCER MAX_SLOTS
+#define ANNOUNCER_BITS 9
+
+/* Each word stands by itself, so they need no lock. A newer note may take the place at any time. */
+struct stranger {
+	__u64 word;
+	__u64 announcer; /* in the low bits, and in the others for which note and edition it holds */
+};
+
+volatile struct stranger strangers[1 << STRANGER_BITS];
 
 struct stranger_note {
-	volatile __u64 *place;
+	volatile struct stranger *place;
 	__u64 word;
 };
 
@@ -33,19 +36,23 @@ static __always_inline __u32 note_period(void)
 	return bpf_jiffies64() >> STRANGER_AGE_BITS;
 }
 
+static __always_inline __u64 keyed_product(int place, __u32 one, __u32 other)
+{
+	return (__u64)(one + settings.stranger_keys[2 * place]) *
+	       (other + settings.stranger_keys[2 * place + 1]);
+}
+
 /* By the hash NH (Black and others, 1999): two flows collide under one key in 2^32 at most. */
 static __always_inline struct stranger_note stranger_note_for(const struct flow *flow, __u64 ifindex)
 {
-	const __u32 *words = (const __u32 *)flow;
-	__u64 hash = 0;
-	__u32 index;
+	const __be32 *client = flow->client.words, *service = flow->service.words;
+	__u64 hash = keyed_product(0, client[0], service[0]) +
+		     keyed_product(4, flow->client_port | (__u32)flow->service_port << 16, flow->family);
 
-#pragma unroll
-	for (__u32 i = 0; i < sizeof(*flow) / 4; i += 2)
-		hash += (__u64)(words[i] + settings.stranger_keys[i]) *
-			(words[i + 1] + settings.stranger_keys[i + 1]);
-	index = hash * 0x9e3779b97f4a7c15 >> (64 - STRANGER_BITS);
-	return (struct stranger_note){ bpf_map_lookup_elem(&strangers, &index),
+	if (flow->family == IPV6)
+		hash += keyed_product(1, client[1], service[1]) +
+			keyed_product(2, client[2], service[2]) + keyed_product(3, client[3], service[3]);
+	return (struct stranger_note){ &strangers[hash * 0x9e3779b97f4a7c15 >> (64 - STRANGER_BITS)],
 				       hash + (ifindex << 32 | note_period()) };
 }
 
@@ -53,21 +60,35 @@ static __noinline void note_stranger(const struct flow *flow, __u32 ifindex)
 {
 	struct stranger_note note = stranger_note_for(flow, ifindex);
 
-	if (note.place)
-		*note.place = note.word;
+	note.place->word = note.word;
 }
 
 static __noinline void forget_stranger(const struct flow *flow)
 {
 	struct stranger_note note = stranger_note_for(flow, 0);
 
-	if (note.place && *note.place) /* spare the other CPUs' caches a write */
-		*note.place = 0;
+	if (note.place->word) /* spare the other CPUs' caches a write */
+		note.place->word = 0;
 }
 
-static __always_inline bool is_noted_stranger(const struct flow *flow, __u32 ifindex)
+static __always_inline __u32 announcer_of(const struct flow *flow)
 {
-	struct stranger_note note = stranger_note_for(flow, ifindex);
+	__u8 *slot = bpf_map_lookup_elem(&learned, flow);
 
-	return note.place && *note.place == note.word;
+	return slot ? *slot : NO_ANNOUNCER;
+}
+
+/* The same, from the note if `learned` has not changed since. */
+static __always_inline __u32 noted_announcer_of(const struct flow *flow, struct stranger_note note)
+{
+	__u64 stamp = (note.word + learned_edition) << ANNOUNCER_BITS;
+	__u64 announcer = note.place->announcer ^ stamp;
+
+	if (announcer > NO_ANNOUNCER) {
+		struct flow key = *flow; /* so that the caller's need not be on the stack */
+
+		announcer = announcer_of(&key);
+		note.place->announcer = stamp | announcer;
+	}
+	return announcer;
 }

@@ -94,12 +94,12 @@ static __always_inline bool read_at(struct __sk_buff *skb, const struct segment 
 static __noinline int meet_probe(struct __sk_buff *skb, const struct segment *outer, __u32 at,
 				 __u32 slot)
 {
-	struct peer *peer = bpf_map_lookup_elem(&peers, &slot);
+	struct peer *peer = &peers[slot % MAX_SLOTS];
 	__u32 *answers = probe_answers[slot % MAX_SLOTS];
 	struct ipv6_header ip; /* or IPv4's */
 	struct probe probe;
 
-	if (!peer || !read_at(skb, outer, at, &probe, sizeof(probe)))
+	if (!read_at(skb, outer, at, &probe, sizeof(probe)))
 		return drop(DROPPED_TRUNCATED);
 	if (probe.kind == PROBE_ANSWER) {
 		if (probe.is_padded)

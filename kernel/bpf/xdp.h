@@ -63,17 +63,11 @@ static __always_inline bool may_lack_checksum(const struct segment *seg)
 	return (__u16)~finish_checksum(sum) == seg->checksum;
 }
 
-/* Whether the frame is a sound segment that could be sent on as it is. */
-static __always_inline bool read_frame(struct segment *seg, struct xdp_md *frame)
+static __always_inline bool read_frame(struct segment *seg, struct xdp_md *frame, __u32 family)
 {
-	const struct ethernet_header *ethernet = (const void *)(long)frame->data;
-	const void *limit = (const void *)(long)frame->data_end;
-	__u32 family;
+	const void *start = (const void *)(long)frame->data, *limit = (const void *)(long)frame->data_end;
 
-	return (const void *)(ethernet + 1) <= limit && (family = family_of(ethernet->type)) &&
-	       read_plain(seg, ethernet, limit, family, ETHERNET_LEN, limit - (const void *)ethernet) &&
-	       seg->protocol == PROTOCOL_TCP && seg->header_length >= sizeof(struct tcp_header) &&
-	       seg->l4 + seg->header_length <= seg->end;
+	return read_plain(seg, start, limit, family, ETHERNET_LEN, limit - start);
 }
 
 static __always_inline int send_back_out(struct xdp_md *frame, const struct segment *seg, __u8 slot)
@@ -92,8 +86,9 @@ static __always_inline int send_back_out(struct xdp_md *frame, const struct segm
 	/* For the verifier: the segment is longer than that. */
 	if ((void *)(ethernet + 1) + tunnel_overhead() > (void *)(long)frame->data_end)
 		return XDP_ABORTED;
-	*ethernet = (struct ethernet_header){ hop->neighbour, hop->ours,
-					      ethertype_of(settings.tunnel_family) };
+	ethernet->destination = hop->neighbour;
+	ethernet->source = hop->ours;
+	ethernet->type = ethertype_of(settings.tunnel_family);
 	make_outer(ethernet + 1, seg, peer, slot);
 	count(TUNNEL_SENT);
 	count(TUNNEL_SENT_BY_XDP);

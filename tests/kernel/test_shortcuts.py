@@ -5,7 +5,7 @@ from ipaddress import ip_network
 
 import pytest
 import sockets
-from bench import NEXT, REDIRECT, Bench, from_peer
+from bench import NEXT, REDIRECT, Bench, from_peer, to_peer
 from scapy.layers.inet import TCP
 from wire import PUPPET, ip, mac
 
@@ -66,6 +66,19 @@ def test_what_overrules_a_note(node, bench, family, reason):
                 (from_peer(bench.role, packet), 4) if reason == "the tunnel" else (packet, family)
             )
             assert "delivered_local" in bench.run(*arriving).counted
+
+
+def test_a_noted_flow_follows_each_announcement_at_once(bench, family):
+    for port in PORTS:
+        packet = segment(family, port, PEERS)
+        flows = [flow_of(parse_segment(packet))]
+        for slot in (0, 15, 0):
+            if slot:
+                bench.tables.learn(slot, flows)
+            for _ in range(3):  # which makes the note, fills it in, and goes by it
+                assert bench.inject(packet, family).packet == to_peer(bench.role, packet, slot)
+            if slot:
+                bench.tables.forget(flows)
 
 
 def test_a_stray_on_the_ports_of_a_socket_leaves_no_note(node, bench, family):
