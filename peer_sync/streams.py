@@ -88,6 +88,8 @@ class Member:
 
 class _End:
     def __init__(self, member: Member) -> None:
+        self.is_open = False  # the greetings are over
+        self.dialers_nodes = len(member.roster)  # in the dialer's file, which sets its pace
         self._member = member
         self._decoder = frames.Decoder()
         self._outbox: deque[Message] = deque()
@@ -133,7 +135,6 @@ class Dialer(_End):
     def __init__(self, member: Member, peer: str) -> None:
         super().__init__(member)
         self.peer = peer
-        self.is_open = False
         self._is_greeted = False
         self._sent: int | None = None  # the last change, or None if a snapshot is due
         self._snapshot: Iterator[Message] = iter(())
@@ -291,7 +292,7 @@ class Listener(_End):
 
     def _greet(self, hello: frames.Hello) -> Iterator[Event]:
         self._member.require_agreement(hello)
-        self.peer = hello.name
+        self.peer, self.is_open, self.dialers_nodes = hello.name, True, len(hello.roster)
         mirror = self._member.mirrors[hello.name]
         mirror.feeder, mirror.is_current = self, False
         if has_started := mirror.incarnation != hello.incarnation:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import math
 import os
 import random
 import ssl
@@ -19,8 +20,8 @@ from peer_sync.tls import Contexts
 
 log = logging.getLogger(__name__)
 
-HEARTBEAT = 1.0  # seconds
-PATIENCE = 5.0  # to connect and greet, for any one write, and between two reads
+HEARTBEAT, MOST_HEARTBEAT = 1.0, 60.0  # seconds
+PATIENCE = 5.0  # to connect and greet, for any one write, and for an answer
 FIRST_BACKOFF, MAX_BACKOFF = 0.1, 10.0
 MAX_STRANGERS = 512  # streams that have not greeted yet; a further one ends the oldest
 
@@ -34,6 +35,11 @@ _STREAM_ERRORS = (OSError, ProtocolError, trio.BrokenResourceError, trio.TooSlow
 
 # Takes a query's payload, and returns the reply's.
 Responder = Callable[[bytes], Awaitable[bytes]]
+
+
+def heartbeat_among(nodes: int) -> float:
+    """So that an idle node sends two a second in all, whatever the size of its cluster."""
+    return min(max(HEARTBEAT, (nodes - 1) / 2), MOST_HEARTBEAT)
 
 
 class Signal:
@@ -103,8 +109,15 @@ class Mesh:
             del self._replies[id_]
 
     def hurry(self, peer: str) -> None:
-        """Cuts the back-off short."""
+        """Cuts the back-off short, or finds out now whether the streams still work."""
         self._redial[peer].set()
+        if peer in self._dialers:
+            dialer, wake = self._dialers[peer]
+            dialer.beat()
+            wake.set()
+        # A peer whose keys we have dropped would learn of that only at its next heartbeat.
+        if peer in self._listening and not self._member.mirrors[peer].feeder:
+            self._listening[peer].cancel()
 
     async def say_goodbye(self) -> None:
         """To the peers that we have a stream to. Waits up to a second for them to hear it."""
@@ -194,7 +207,7 @@ class Mesh:
     ) -> str:
         """Returns why the stream ended, and closes it."""
         failures: list[Exception] = []
-        writing = trio.Lock()
+        writing, silence = trio.Lock(), trio.CancelScope()
 
         async def until_failure(job: Callable[[], Awaitable[None]]) -> None:
             try:
@@ -219,13 +232,17 @@ class Mesh:
             cast(Listener, end).reply(query.id, payload)
             wake.set()
 
+        async def receive() -> bytes:
+            nonlocal silence
+            rest = heartbeat_among(end.dialers_nodes) - HEARTBEAT if end.is_open else 0
+            with trio.fail_after(rest + PATIENCE) as silence:
+                if data := await stream.receive_some(_READ_BYTES):
+                    return bytes(data)
+            raise ConnectionError("the peer closed the stream")
+
         async def read() -> None:
             while True:
-                with trio.fail_after(PATIENCE):
-                    data = await stream.receive_some(_READ_BYTES)
-                if not data:
-                    raise ConnectionError("the peer closed the stream")
-                for event in end.receive(bytes(data)):
+                for event in end.receive(await receive()):
                     note_progress()
                     if isinstance(event, Queried):
                         nursery.start_soon(reply, event)
@@ -237,20 +254,24 @@ class Mesh:
                     if isinstance(event, Learned | Forgotten):  # the others take no time
                         await trio.lowlevel.checkpoint()
                 note_progress()
-                wake.set()
+                if isinstance(end, Listener):  # which owes an Ack
+                    wake.set()
 
         async def write() -> None:
-            next_beat = trio.current_time() + HEARTBEAT
+            is_dialer = isinstance(end, Dialer)
+            interval = heartbeat_among(end.dialers_nodes) if is_dialer else math.inf
+            next_beat = trio.current_time() + interval
             while True:
                 while data := _gather(end):
+                    if is_dialer:  # all of whose frames are answered
+                        silence.deadline = min(silence.deadline, trio.current_time() + PATIENCE)
                     await send(data)
-                    next_beat = trio.current_time() + HEARTBEAT
+                    next_beat = trio.current_time() + interval
                 with trio.move_on_at(next_beat) as idle:
                     await wake.wait()
                 if idle.cancelled_caught:
-                    next_beat = trio.current_time() + HEARTBEAT
-                    if isinstance(end, Dialer):
-                        end.beat()
+                    next_beat = trio.current_time() + interval
+                    cast(Dialer, end).beat()
 
         try:
             async with trio.open_nursery() as nursery:

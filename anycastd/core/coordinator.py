@@ -6,7 +6,7 @@ whenever `deadline` has come. The simulation does the same, on a virtual clock.
 
 import logging
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from anycastd.core import peers
@@ -102,8 +102,8 @@ class Coordinator:
         if now >= self._inquiry.probe_deadline:
             for name in sorted(self._unroutable):
                 self._probe(name)
-            self._read_answers()
-            self._review_states()
+            self._read_answers(self.peers)
+            self._review_states(self.peers)
         self._take(self._inquiry.advance(now))
         if self._chores:
             chore = self._chores.popleft()
@@ -136,19 +136,19 @@ class Coordinator:
                 self._probe(name)
             case events.Left():
                 peer.said_goodbye()
-        self._read_answers()
-        self._review_states()
+        self._read_answers([event.peer])
+        self._review_states([event.peer])
 
     def _tick(self, now: float) -> None:
         self.directory.end_releases(now)
         self.resets.advance(now)
-        self._read_answers()
+        self._read_answers(self.peers)
         for name, peer in self.peers.items():
             peer.probed()
             self._probe(name)
             for size in self.paths[name].tick(self._wire.mtu) if peer.answers_probes else ():
                 self._wire.probe(self._slots[name], size)
-        self._review_states()
+        self._review_states(self.peers)
         for name, mirror in self.member.mirrors.items():
             # Where only the tunnel fails, a peer that is down has gone on announcing.
             if self.states[name] is State.DOWN and mirror and not mirror.feeder:
@@ -186,19 +186,22 @@ class Coordinator:
         rest = max(SWEEP_INTERVAL, _SWEEP_REST * (self._now - began))
         self._next_sweep = self._now + min(rest, _MOST_SWEEP_INTERVAL)
 
-    def _read_answers(self) -> None:
-        for slot, (small, padded) in self._tables.probe_answers().items():
-            name, before = self._names[slot], self._answers[slot]
+    def _read_answers(self, names: Iterable[str]) -> None:
+        answers = self._tables.probe_answers()
+        for name in names:
+            slot = self._slots[name]
+            (small, padded), before = answers[slot], self._answers[slot]
             self._answers[slot] = small, padded
             if (small, padded) != before:
                 self.peers[name].answered()
             if padded != before[1]:
                 self.paths[name].answered(padded & 0xFFFF)
 
-    def _review_states(self) -> None:
-        silent, self._silent = self._silent, []
+    def _review_states(self, names: Collection[str]) -> None:
+        silent, self._silent = self._silent, [name for name in self._silent if name not in names]
         has_changed = False
-        for name, peer in self.peers.items():
+        for name in names:
+            peer = self.peers[name]
             peer.is_caught_up = self.member.mirrors[name].is_current
             before, state = self.states[name], peer.state
             if state is State.DOWN and not peer.has_left:
@@ -214,7 +217,7 @@ class Coordinator:
             )
             if state is State.DOWN:
                 self._abandon(name)
-            elif before in (State.LOST, State.DOWN):
+            elif state is State.LOST or before in (State.LOST, State.DOWN):
                 self.links.hurry(name)
         if has_changed or silent != self._silent:
             self._follow_states()

@@ -200,8 +200,8 @@ class Daemon:
 
     def ask(self, peer, id_, questions):
         stream = self.dialled.get(peer)
-        is_asked = bool(stream) and stream.dialer.ask(id_, questions)
-        self.flush()
+        if is_asked := bool(stream) and stream.dialer.ask(id_, questions):
+            stream.pump()
         return is_asked
 
     def flush(self):
@@ -210,6 +210,12 @@ class Daemon:
 
     def hurry(self, peer):
         self.redial(peer, transport.FIRST_BACKOFF)
+        if ours := self.dialled.get(peer):
+            ours.beat()
+        other = self.world.by_name[peer].daemon
+        theirs = other and other.dialled.get(self.node.name)
+        if theirs and theirs.listener.is_open and not self.member.mirrors[peer].feeder:
+            theirs.end_soon()
 
     def redial(self, peer, delay):
         self.next_try[peer] = due = self.world.now + delay
@@ -222,7 +228,7 @@ class Daemon:
             if other.daemon and is_open and self.world.is_up(self.node, other):
                 self.backoff[peer] = transport.FIRST_BACKOFF
                 self.dialled[peer] = Stream(self, other.daemon)
-                self.flush()
+                self.dialled[peer].pump()
                 other.daemon.hurry(self.node.name)
             else:
                 self.hung_up(peer)
@@ -243,7 +249,7 @@ class Stream:
         self.listener = Listener(callee.member, callee.it.announcer.answer)
         self.arrives = {self.dialer: 0, self.listener: 0}
         self.is_open = True
-        self.world.streams.append(self)
+        self.world.streams[self] = None
 
     def pump(self):
         world = self.world
@@ -280,7 +286,7 @@ class Stream:
     def end(self):
         if self.is_open:
             self.is_open = False
-            self.world.streams.remove(self)
+            del self.world.streams[self]
             self.listener.close()
             if self.caller.is_alive:
                 self.caller.hung_up(self.callee.node.name)

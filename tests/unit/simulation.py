@@ -26,13 +26,13 @@ class World:
         self.now, self.agenda, self.serial = 0.0, [], itertools.count()
         self.plan = RangePlan(256 if nodes else rng.choice([4, 16, 256]))
         self.hold = rng.choice([1, 2, 5])
-        self.backlog = rng.choice([1, 1000])
+        self.backlog = rng.choice([1, 1, 1, 1000])
         self.nodes = [Node(self, slot) for slot in range(nodes or rng.choice([2, 3, 3, 4]))]
         self.by_name = {node.name: node for node in self.nodes}
         pairs = list(map(frozenset, itertools.combinations(self.nodes, 2)))
         self.latency = {pair: rng.choice([0.001, 0.03, 0.15]) for pair in pairs}
         self.cuts = {pair: [] for pair in pairs}
-        self.streams, self.connections, self.packets = [], [], {}
+        self.streams, self.connections, self.packets = {}, [], {}
         self.no_sync_until = 0
         self.seen = Counter()
 
@@ -76,8 +76,8 @@ class World:
         self.at(start + transport.PATIENCE, self.time_out, a, b)
 
     def time_out(self, a, b):
-        for stream in list(self.streams):
-            if {stream.caller.node, stream.callee.node} == {a, b} and not self.is_up(a, b):
+        for stream in () if self.is_up(a, b) else list(self.streams):
+            if stream.caller.node in (a, b) and stream.callee.node in (a, b):
                 stream.end()
 
     def break_streams(self, until):
@@ -89,7 +89,7 @@ class World:
     def beat(self):
         for stream in list(self.streams):
             stream.beat()
-        self.at(self.now + 3 * transport.HEARTBEAT, self.beat)
+        self.at(self.now + max(3, transport.heartbeat_among(len(self.nodes))), self.beat)
 
     # The clients
 

@@ -44,6 +44,16 @@ def test_a_large_cluster(request, seed):
     assert World(seed, request.config.getoption("large")).play()["announced at the end"]
 
 
+def test_a_large_cluster_that_starts_at_once_is_soon_synced(request):
+    world = World(0, request.config.getoption("large"))
+    for node in world.nodes:
+        node.start()
+    while any(set(node.daemon.it.states.values()) != {"synced"} for node in world.nodes):
+        assert world.now < 5
+        world.run_until(world.now + 0.1)
+    print(f"{len(world.nodes)} nodes are synced after {world.now:.1f} simulated seconds.")
+
+
 def test_a_seed_gives_one_history():
     assert World(7).play() == World(7).play()
 

@@ -18,8 +18,8 @@ ROSTER = {"a": 0, "b": 1, "c": 2}
 
 
 class Node:
-    def __init__(self, network, name, secrets=(OLD,), slots=16):
-        self.member = Member(name, slots, ROSTER, incarnation=id(self))
+    def __init__(self, network, name, secrets=(OLD,), slots=16, roster=ROSTER):
+        self.member = Member(name, slots, roster, incarnation=id(self))
         self.events = []
         contexts = make_contexts(secrets[0], secrets[1:])
         self.mesh = Mesh(
@@ -48,7 +48,7 @@ class Node:
 
 class Network:
     def __init__(self, nursery):
-        self.nursery, self.nodes = nursery, {}
+        self.nursery, self.nodes, self.last_stream = nursery, {}, {}
 
     async def start(self, name, **how):
         node = Node(self, name, **how)
@@ -64,6 +64,7 @@ class Network:
             raise ConnectionRefusedError("nobody listens")
         ours, theirs = trio.testing.memory_stream_pair()
         self.nodes[name].nursery.start_soon(self.nodes[name].mesh.accept, theirs)
+        self.last_stream[name] = ours
         return ours
 
 
@@ -106,6 +107,46 @@ async def test_idle_streams_last(autojump_clock, pair):
     await trio.sleep(20 * PATIENCE)
     await assert_undisturbed(*pair)
     assert not pair[0].mesh.ask("c", 2, [b"absent"])
+
+
+@pytest.fixture
+async def unequal_pair(network):
+    """Only the file of "a" has many nodes, as while it is being rolled out."""
+    many = ROSTER | {f"n{slot}": slot for slot in range(3, 41)}
+    a, b = await network.start("a", slots=64, roster=many), await network.start("b", slots=64)
+    await trio.sleep(1)
+    a.events.clear()
+    b.events.clear()
+    return a, b
+
+
+async def test_a_node_with_many_peers_beats_seldom(autojump_clock, network, unequal_pair):
+    sending, writes = network.last_stream["b"].send_stream, []
+    pump = sending.send_all_hook
+    sending.send_all_hook = lambda: writes.append(trio.current_time()) or pump()
+    await trio.sleep(65)
+    assert len(writes) == 3
+    await assert_undisturbed(*unequal_pair)
+
+
+@pytest.mark.parametrize("prompt", ["ask", "hurry"])
+async def test_it_finds_a_dead_stream_soon_when_it_matters(
+    autojump_clock, network, unequal_pair, prompt
+):
+    a, _ = unequal_pair
+    network.last_stream["b"].send_stream.send_all_hook = None  # so nothing arrives
+    a.mesh.ask("b", 1, [b"a"]) if prompt == "ask" else a.mesh.hurry("b")
+    await trio.sleep(PATIENCE + 0.05)
+    assert a.reasons("b") == ["no progress for 5 s"]
+
+
+async def test_a_peer_that_was_taken_for_down_is_made_to_dial_again(autojump_clock, unequal_pair):
+    a, b = unequal_pair
+    list(b.member.mirrors["a"].abandon())
+    b.mesh.hurry("a")
+    await trio.sleep(1)
+    assert CaughtUp("a") in b.events
+    assert len(a.reasons("b")) == 1
 
 
 async def test_back_off_grows_and_a_restarted_peer_cuts_it_short(autojump_clock, network, pair):
