@@ -45,12 +45,15 @@ def range_plan(config: Config) -> str:
 
 def status(report: Report, before: Report | None = None, seconds: float = 1) -> str:
     """With an earlier one, the counters also show how fast they rise."""
+    interfaces = [
+        name + " (XDP)" * (name in report["xdp_interfaces"]) for name in report["interfaces"]
+    ]
     summary = [
         ("node", f"{report['node']} (slot {report['slot']})"),
         ("ready", "yes" + ", only observing" * report["observing"] if report["ready"] else "no"),
         ("synced", "yes" if report["synced"] else "no"),
         ("datapath", report["datapath"]),
-        ("interfaces", ", ".join(report["interfaces"])),
+        ("interfaces", ", ".join(interfaces)),
         ("tunnel", f"{report['encapsulation']}, MTU {report['tunnel_mtu']}"),
         ("connections", f"{report['announced']:,} announced, {report['learned']:,} learned"),
     ]

@@ -48,6 +48,11 @@ class Follower:
                 if self._narrow_paths() != self.network.narrow_paths:
                     await self._catch_up()
 
+    async def retry_xdp(self) -> None:
+        async with self._adapting:
+            self._datapath.xdp.try_again()
+            await trio.to_thread.run_sync(self._adapt, self._narrow_paths())
+
     async def _follow(self, changes: Changes, least_rest: float) -> None:
         while True:
             await changes.wait()

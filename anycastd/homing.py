@@ -95,6 +95,9 @@ class Homing:
             self._take(role, datapath, found, self.peering)
         gc.collect()  # the old programs and maps go with their descriptors, which cycles hold
 
+    async def retry_xdp(self) -> None:
+        await self._follower.retry_xdp()
+
     def counters(self) -> dict[str, int]:
         total = Counter(self.datapath.counters()) + self.peering.counters()
         return dict.fromkeys(counters.ALL, 0) | total
@@ -108,6 +111,7 @@ class Homing:
             "observing": role.observes,
             "datapath": self.datapath.name,
             "interfaces": interfaces,
+            "xdp_interfaces": self.datapath.xdp.interfaces(),
             "encapsulation": role.config.encapsulation,
             "tunnel_mtu": role.tunnel_mtu(self._follower.network),
             **self.peering.report(),
@@ -130,7 +134,7 @@ class Homing:
         self, role: Role, datapath: Datapath, found: network.Network, before: peering.Peering | None
     ) -> None:
         self.role, self.datapath = role, datapath
-        if role.node.xdp and (role.observes or datapath.name != "bpf"):
+        if datapath.xdp.is_idle:
             log.warning("The key xdp does nothing: it needs the datapath bpf, without --observe.")
         self.peering = peering.Peering(role, datapath, self._respond, before)
         self._follower = Follower(role, datapath, found, self.peering.narrow_paths)

@@ -196,9 +196,10 @@ class _Daemon:
             )
         await self._scrapes.move_to(_metrics_of(new))
         try:
-            # XDP is tried again each time: what stood in its way is not in the file.
-            if new.node.xdp or config.for_homing(new.config) != config.for_homing(old.config):
+            if config.for_homing(new.config) != config.for_homing(old.config):
                 await self._homing.change_to(new)
+            elif new.node.xdp:  # what stood in its way is not in the file
+                await self._homing.retry_xdp()
         except (Refusal, OSError):
             await self._scrapes.move_to(_metrics_of(old))
             raise

@@ -25,6 +25,7 @@ ASKS_PER_SECOND_AND_PREFIX = 500
 OFFERS_PER_SECOND = 10_000  # to peers that have not said yes
 OFFERS_PER_SECOND_AND_PREFIX = 4000
 PATIENCE = 1.0  # seconds, for the answers of a round
+OBSERVERS_PATIENCE = 5.0  # no segment waits for its answers
 PROBE_PATIENCE = 0.35  # for the answer to that last probe
 MAX_KEPT = 8192  # segments
 MAX_FOLLOWERS = 64  # in one case; the oldest makes room
@@ -92,8 +93,9 @@ def _key(stray: Stray) -> tuple[bytes, bool]:
 class Inquiry:
     """Run every iterator that it returns to its end."""
 
-    def __init__(self, counters: Counter[str], salt: int) -> None:
+    def __init__(self, counters: Counter[str], salt: int, patience: float = PATIENCE) -> None:
         self._counters = counters
+        self._patience = patience
         self._asks = Budget(ASKS_PER_SECOND, ASKS_PER_SECOND_AND_PREFIX, salt)
         self._offers = Budget(OFFERS_PER_SECOND, OFFERS_PER_SECOND_AND_PREFIX, salt)
         self._synced: tuple[int, ...] = ()
@@ -159,7 +161,7 @@ class Inquiry:
             cases, self._gathered = self._gathered[:MAX_ROUND], self._gathered[MAX_ROUND:]
             self._next_round = now + max(_LEAST_GAP, _GAP_BY_PEER * len(self._synced))
             id_ = next(self._ids)
-            self._rounds[id_] = _Round(cases, now + PATIENCE, set(self._synced), self._unsure)
+            self._rounds[id_] = _Round(cases, now + self._patience, set(self._synced), self._unsure)
             if self._synced:
                 yield Ask(id_, self._synced, tuple(case.stray.question for case in cases))
             else:

@@ -11,7 +11,16 @@ from typing import Protocol
 
 from anycastd.core import peers
 from anycastd.core.announcer import REVIEW_INTERVAL, Announcer
-from anycastd.core.asking import Ask, Denied, Inquiry, Offer, Probe, Step
+from anycastd.core.asking import (
+    OBSERVERS_PATIENCE,
+    PATIENCE,
+    Ask,
+    Denied,
+    Inquiry,
+    Offer,
+    Probe,
+    Step,
+)
 from anycastd.core.directory import Directory
 from anycastd.core.flows import Stray, release_key
 from anycastd.core.kernel import Tables, Wire
@@ -66,7 +75,7 @@ class Coordinator:
         self.states = dict.fromkeys(self.peers, State.LOST)
         self._tables = tables
         self._wire = wire
-        self._inquiry = Inquiry(self.counters, salt)
+        self._inquiry = Inquiry(self.counters, salt, OBSERVERS_PATIENCE if observes else PATIENCE)
         self._slots = member.roster
         self._names = {slot: name for name, slot in member.roster.items()}
         self._answers = dict(tables.probe_answers())

@@ -68,7 +68,7 @@ class BpfDatapath:
             # A kernel may have conntrack and yet not offer it to eBPF.
             self._has_conntrack = False
             self._programs = load(has_conntrack=False)
-        self._xdp = XdpStage(self._programs.xdp, role.node.xdp)
+        self.xdp = XdpStage(self._programs.xdp, role.node.xdp)
         self._changing = threading.Lock()  # the host, and so the ledger
         self._counters: Counter[str] = predecessor._counters if predecessor else Counter()
         self._counters["firewall_repairs"] += 0  # a thread must not add a key
@@ -110,7 +110,7 @@ class BpfDatapath:
             is_strict = self._has_conntrack and not self._observes and conntrack.is_strict()
             ledger.made_conntrack_liberal |= is_strict
             ledger.write(self._programs.ledger)
-            self._xdp.install(network)
+            self.xdp.install(network)
             self.follow(network)
             # Only now can the ledger outlive us. Until this is set, tracked flows go unhomed.
             if is_strict:
@@ -133,7 +133,7 @@ class BpfDatapath:
             hooks.attach(self._programs.by_hook[hook], hook, wanted)
         for hook in (TCX_EGRESS, TCX_INGRESS):
             hooks.detach(hook, network.interfaces.keys() - wanted)
-        self._xdp.follow(network)
+        self.xdp.follow(network)
 
     async def serve(self, listener: Listener) -> None:
         self._taker.listener = listener

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from anycastd.config import Config, Node
 from anycastd.core import geneve, gre, tunnel
@@ -13,6 +13,9 @@ from anycastd.core.flows import Stray
 from anycastd.core.kernel import Tables, Wire
 from anycastd.core.services import Address, ServiceTable
 from anycastd.datapath.network import Network
+
+if TYPE_CHECKING:
+    from anycastd.datapath.xdp import XdpStage
 
 _LEAST_CLAMPED = 576  # bytes
 
@@ -87,6 +90,9 @@ class Datapath(Protocol):
 
     @property
     def wire(self) -> Wire: ...
+
+    @property
+    def xdp(self) -> "XdpStage": ...
 
     def successor(self, role: Role) -> "Datapath":
         """One of the same kind that can take over from this, in this process."""

@@ -20,6 +20,7 @@ from anycastd.datapath.nfqueue import StrayQueue
 from anycastd.datapath.sender import Sender
 from anycastd.datapath.strays import StrayTaker
 from anycastd.datapath.tcprst import Flag, Kind
+from anycastd.datapath.xdp import XdpStage
 from anycastd.errors import Refusal, Unsupported
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class ModuleDatapath:
         self._adopting = bool(status.configured)
         self._ledger = Ledger.decode(status.note) if self._adopting else Ledger()
         self._has_new_identity = self._ledger.take_over(role)
+        self.xdp = XdpStage(None, role.node.xdp)
         self._role = role
         self._applied: tuple[object, ...] = ()
         self._interfaces: list[str] = []

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import socket
 import struct
 from collections.abc import Collection
 
@@ -29,12 +30,26 @@ class XdpStage:
         # Each is tried once: a driver may take the link down to try, which brings us here again.
         self._tried: set[int] = set()
 
+    @property
+    def is_idle(self) -> bool:
+        """It is asked for, and this datapath has none."""
+        return bool(self._names) and not self._program
+
+    def interfaces(self) -> list[str]:
+        """Those that it is on."""
+        named = [each for each in socket.if_nameindex() if each[1] in self._names]
+        return [name for index, name in named if self._program and hooks.ours(index, XDP)]
+
+    def try_again(self) -> None:
+        """At the next `follow`."""
+        self._tried = set()
+
     def install(self, network: Network) -> None:
         """Takes the stage off where it is no longer wanted."""
         # libbpf lists all interfaces to ask about one, so it is not asked about each.
         taken = {index for index, each in network.interfaces.items() if each.has_xdp}
         hooks.detach(XDP, taken - self._wanted(network))
-        self._tried = set()
+        self.try_again()
         for name in set(self._names) - {each.name for each in network.interfaces.values()}:
             log.warning("There is no interface %s for XDP yet.", name)
 

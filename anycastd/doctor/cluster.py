@@ -31,6 +31,12 @@ def daemon(patient: Patient) -> Iterator[Finding]:
             "daemon",
             f"It {'observes' if status['observing'] else 'runs'}, on {status['datapath']}.",
         )
+        for name in patient.role.node.xdp:
+            if name in status["xdp_interfaces"]:
+                yield ok(f"XDP on {name}", "It is attached.")
+            else:
+                remedy = "The daemon's log says why. Mend that, and run `anycastd reload`."
+                yield warning(f"XDP on {name}", "It is in the file, but not attached.", remedy)
         if status["reload_error"]:
             detail = "It has refused the last reload, and runs an older file."
             yield warning("daemon", detail, "Run `anycastd reload`, which says why.")

@@ -83,6 +83,7 @@ def test_status(lab, paris, cluster):
         "synced": True,
         "datapath": "bpf",
         "interfaces": ["eth0"],
+        "xdp_interfaces": [],
         "encapsulation": "gre",
         "tunnel_mtu": 1500,
         "peers": [

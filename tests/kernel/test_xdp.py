@@ -12,6 +12,7 @@ from bench import ETHERTYPE, REDIRECT, Bench, to_peer
 from scapy.layers.inet import TCP, in4_pseudoheader
 from scapy.layers.inet6 import in6_pseudoheader
 from scapy.utils import checksum
+from test_doctor import troubles
 from wire import PUPPET, ip
 
 from anycastd.datapath import libbpf
@@ -196,6 +197,8 @@ def test_it_stays_off_a_veth_that_would_drop_its_packets(lab, paris, cluster):
         set_gro(lab, paris, state)
         cluster.call(paris, "reload")
         assert bool(program_on(paris)) == (state == "on")
+        assert ("eth0 (XDP)" in cluster.call(paris, "status")) == (state == "on")
+        assert any("XDP on eth0" in each for each in troubles(cluster, paris)) == (state == "off")
 
 
 def test_another_datapath_says_that_it_has_none(paris, cluster):

@@ -96,25 +96,14 @@ def test_observing_reloading_and_explaining(lab, paris, tokyo, cluster):
     cluster.start("module", lab.nodes, "--observe")
     cluster.await_sync()
     with listen(paris, 4) as listener:
-        (client, server), *doomed = [(connect(lab, 4), accept(listener)) for _ in range(6)]
+        (client, server), (doomed, _) = [(connect(lab, 4), accept(listener)) for _ in range(2)]
     counters = cluster.counters(paris)
     assert not counters["homed"] + counters["mss_clamped"]
     lab.pin(tokyo)
-
-    def has_a_verdict():
-        counters.clear()
-        counters.update(cluster.counters(tokyo))
-        return counters["resets_preventable"] + counters["resets_withheld"] >= sent
-
-    # A yes that takes the emulator over a second is too late, and the stray counts as withheld.
-    for sent, (each, _) in enumerate(doomed, 1):
-        each.send(b"x")
-        with pytest.raises(ConnectionResetError):
-            each.recv(1)
-        wait_until(has_a_verdict, f"the verdict on stray {sent}")
-        if counters["resets_preventable"]:
-            break
-    assert counters["resets_preventable"] == 1
+    doomed.send(b"x")
+    with pytest.raises(ConnectionResetError):
+        doomed.recv(1)
+    wait_until(lambda: cluster.counters(tokyo)["resets_preventable"] == 1, "the verdict")
 
     cluster.stop(tokyo)
     cluster.start("module-queue", [tokyo])
