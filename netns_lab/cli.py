@@ -252,7 +252,8 @@ def _leave_to_guest(series: str, setup: runner.Setup, *arguments: str) -> NoRetu
         f"--encapsulation={setup.encapsulation}",
         "--offloads" if setup.layout.offloads else "--no-offloads",
     ]
-    sys.exit(run_in_guest(series, [sys.executable, "-P", "-m", "netns_lab", *arguments, *options]))
+    command = [sys.executable, "-P", "-m", "netns_lab", *arguments, *options]
+    sys.exit(run_in_guest(series, command, counts_instructions=arguments[0] == "bench"))
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from netns_lab.host import LabError, run, tool
 _MEMORY_MIB = 3072
 _SILENCE = 1800  # seconds without output, after which a guest counts as hung
 _LOG_LINES = 60  # in an error
+_BY_INSTRUCTIONS = ("-accel", "tcg,thread=single", "-icount", "shift=0")  # 1 ns for each
 
 _KERNEL_OPTIONS = (
     # Only warnings and worse reach the console, and the worst end the guest.
@@ -51,9 +52,11 @@ def run_in_guest(
     cpus: int = 1,
     kernel_options: Sequence[str] = (),
     environment: Mapping[str, str] | None = None,
+    counts_instructions: bool = False,
 ) -> int:
     """Passes the command's output on as it comes, and returns its status.
 
+    If it counts instructions, its clock goes by them, whatever the emulator takes for each.
     Raises LabError if the guest's kernel has logged a warning.
     """
     qemu = tool("qemu-system-x86_64")
@@ -69,12 +72,8 @@ def run_in_guest(
         status = _boot(
             [
                 *(qemu, "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
-                *(
-                    "-accel",
-                    _accelerator(qemu),
-                    "-cpu",
-                    "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand",
-                ),
+                *(_BY_INSTRUCTIONS if counts_instructions else ("-accel", _accelerator(qemu))),
+                *("-cpu", "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+rdrand"),
                 *("-smp", str(cpus), "-m", str(_MEMORY_MIB), "-nic", "none"),
                 *("-kernel", str(kernel.image), "-initrd", str(archive)),
                 *("-append", " ".join((*_KERNEL_OPTIONS, *kernel_options))),
