@@ -29,7 +29,9 @@ lint: setup
 wheel: setup
 	$(BIN)/python -m build --wheel
 
+# pip leaves an editable package uncompiled, and a guest cannot write bytecode.
 setup: $(HOOKS)
+	@$(BIN)/python -m compileall -q anycastd netns_lab peer_sync
 
 packages:
 	@scripts/install-packages
