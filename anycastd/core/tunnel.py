@@ -88,6 +88,13 @@ class Tunnel:
             contents = geneve.Contents(flow_without_ports(parse_datagram(packet)), 0, offered)
         return self._in_geneve(packet, ethertype, peer, contents)
 
+    def wrap_all(self, packets: Iterable[bytes], peer: End) -> list[bytes]:
+        """The same, and for GRE faster."""
+        if not self._is_gre:
+            return [self.wrap(packet, peer) for packet in packets]
+        make, to = self._gre_headers, peer.address
+        return [make(len(each), _ETHERTYPES[each[0] >> 4], to, False) + each for each in packets]
+
     def probe(self, peer: End, padded_to: int | None = None) -> bytes:
         """A packet that the peer's kernel sends back."""
         body = bytes([_PROBE_QUESTION, padded_to is not None])

@@ -2,7 +2,7 @@
 
 import errno
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Self
 
@@ -122,16 +122,18 @@ class ModuleDatapath:
         return total
 
     def _take(self, records: Sequence[tcprst.Record], listener: Listener) -> None:
-        high_water, closing = [], []
+        high_water, closing, strays = [], [], defaultdict(list)
         for kind, slot, is_translated, _, ip_offset, _, data in records:
             if kind == Kind.STRAY:
-                self._taker.take(data[ip_offset:], slot, is_translated)
+                strays[slot, is_translated].append(data[ip_offset:])
             elif kind == Kind.HIGH_WATER:
                 high_water.append(data)
             elif kind == Kind.CLOSE:
                 closing.append(data)
             elif kind == Kind.OBSERVED:
                 listener.on_stray(read_observed(data))
+        for way, packets in strays.items():
+            self._taker.take(packets, *way)
         if high_water or closing:
             listener.on_connections(high_water, closing)
 

@@ -14,6 +14,7 @@ import trio
 
 from anycastd.core.tunnel import MAX_INNER_LENGTH
 from anycastd.datapath import netlink
+from anycastd.datapath.batches import Inbox
 from anycastd.datapath.firewall import MARK_FORWARD, MARK_TRANSLATED, QUEUE_NUMBER
 from anycastd.errors import Refusal, Unsupported
 
@@ -58,6 +59,7 @@ class StrayQueue:
             raise Unsupported(
                 "The kernel has no NFQUEUE: load the module nfnetlink_queue."
             ) from None
+        self._inbox = Inbox(_BATCH, _MESSAGE_BYTES)
         self._reader = MessageReader()
 
     async def serve(self, handle: Handler) -> None:
@@ -66,25 +68,16 @@ class StrayQueue:
             await trio.lowlevel.wait_readable(self._socket)
             end = time.monotonic() + _TURN_SECONDS
             for _ in range(_TURN):
-                if messages := self._receive():
+                received = self._inbox.receive(self._socket)
+                # Any other is the error of a verdict on packets whose interface has gone.
+                if messages := [each for each in received if each[4:6] == _IS_PACKET]:
                     verdict = _DROP.to_bytes(4) + messages[-1][_ID_AT : _ID_AT + 4]
                     body = _OUR_QUEUE + netlink.pack(_VERDICT, verdict)
                     netlink.send(self._socket, _VERDICT_UP_TO, 0, body)
                     for way, packets in self._reader.read(messages).items():
                         handle(packets, *way)
-                if len(messages) < _BATCH or time.monotonic() > end:
+                if len(received) < _BATCH or time.monotonic() > end:
                     break
-
-    def _receive(self) -> list[bytes]:
-        messages, receive = [], self._socket.recv
-        try:
-            for _ in range(_BATCH):
-                # Or else it is the error of a verdict on packets whose interface has gone.
-                if (message := receive(_MESSAGE_BYTES)).startswith(_IS_PACKET, 4):
-                    messages.append(message)
-        except BlockingIOError:
-            pass
-        return messages
 
     def arrivals(self) -> int:
         """Changes with each packet that reaches the queue, even a full one."""

@@ -11,12 +11,14 @@ from anycastd.core import oversize
 from anycastd.core.budget import Budget
 from anycastd.core.segment import BadPacket, parse_headers
 from anycastd.core.tunnel import MAX_INNER_LENGTH, End, Tunnel
+from anycastd.datapath.batches import Outbox
 from anycastd.datapath.interface import Role
 from anycastd.datapath.network import SOCKET_FAMILIES, Network, allow_any_address
 
 ERRORS_PER_SECOND = 1000
 ERRORS_PER_SECOND_AND_PREFIX = 250
 
+_BATCH = 32
 _BUFFER_BYTES = 4 << 20
 _SO_SNDBUFFORCE = 32
 _IP_PKTINFO = 8
@@ -45,6 +47,7 @@ class Sender:
         self._errors = Budget(ERRORS_PER_SECOND, ERRORS_PER_SECOND_AND_PREFIX, secrets.randbits(64))
         self._to_peers = _raw_socket(role.tunnel_family)
         self._to_peers.bind((str(role.node.local_address), 0))
+        self._outbox = Outbox(_BATCH, MAX_INNER_LENGTH + self._tunnel.overhead)
         self._to_clients = {family: _raw_socket(family) for family in role.view.services.families}
 
     def follow(self, network: Network) -> None:
@@ -59,22 +62,18 @@ class Sender:
         self._counters[self._carry(slot, packet, offered=False) or "tunnel_sent"] += 1
 
     def forward_most(self, slot: int, packets: list[bytes]) -> list[bytes]:
-        """Faster than `forward`, for which it returns each one that is any trouble."""
+        """Faster than `forward`, for which it returns those that it leaves: all, if one is odd."""
         if slot not in self._rooms:
             return packets
         room = min(self._rooms[slot], MAX_INNER_LENGTH - 1)  # one so long may have been cut
-        (peer, address), wrap, send = self._peers[slot], self._tunnel.wrap, self._to_peers.sendto
-        left = []
-        for packet in packets:
-            try:
-                if len(packet) > room:
-                    left.append(packet)
-                else:
-                    send(wrap(packet, peer), address)
-            except (OSError, BadPacket):
-                left.append(packet)
-        self._counters["tunnel_sent"] += len(packets) - len(left)
-        return left
+        peer, _ = self._peers[slot]
+        try:
+            wrapped = self._tunnel.wrap_all(packets, peer) if max(map(len, packets)) <= room else []
+        except BadPacket:
+            return packets
+        sent = self._outbox.send(self._to_peers, wrapped, peer.address)
+        self._counters["tunnel_sent"] += sent
+        return packets[sent:]
 
     def offer(self, slot: int, packet: bytes) -> None:
         self._counters[self._carry(slot, packet, offered=True) or "tunnel_offered"] += 1

@@ -17,9 +17,18 @@ class StrayTaker:
         self._counters = counters
 
     def take(
-        self, packet: bytes, slot: int | None, is_translated: bool, *, may_be_cut: bool = False
+        self, packets: list[bytes], slot: int | None, is_translated: bool, cut_at: int | None = None
     ) -> None:
-        """Forwards it to the slot that the hooks chose, or else asks."""
+        """Forwards them to the slot that the hooks chose, or else asks."""
+        for packet in packets if slot is None else self._sender.forward_most(slot, packets):
+            self._take_one(packet, slot, is_translated, may_be_cut=len(packet) == cut_at)
+
+    def take_queued(self, packets: list[bytes], slot: int | None, is_translated: bool) -> None:
+        self.take(packets, slot, is_translated, cut_at=MAX_INNER_LENGTH)
+
+    def _take_one(
+        self, packet: bytes, slot: int | None, is_translated: bool, *, may_be_cut: bool
+    ) -> None:
         try:
             if slot is None:
                 stray = read_stray(packet, may_be_cut=may_be_cut)
@@ -32,7 +41,3 @@ class StrayTaker:
             self._counters["dropped_fragment"] += 1
         except BadPacket:
             self._counters["dropped_malformed"] += 1
-
-    def take_queued(self, packets: list[bytes], slot: int | None, is_translated: bool) -> None:
-        for packet in packets if slot is None else self._sender.forward_most(slot, packets):
-            self.take(packet, slot, is_translated, may_be_cut=len(packet) == MAX_INNER_LENGTH)

@@ -1,0 +1,93 @@
+"""Many datagrams for each system call, by recvmmsg(2) and sendmmsg(2), which Python lacks."""
+
+import ctypes
+import errno
+import mmap
+import os
+import socket
+import struct
+from array import array
+from collections.abc import Sequence
+from ctypes import POINTER, Structure, c_int, c_size_t, c_uint, c_void_p
+from itertools import accumulate
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class _Vector(Structure):
+    _fields_ = (("base", c_void_p), ("length", c_size_t))
+
+
+class _Header(Structure):
+    _fields_ = (
+        *(("name", c_void_p), ("name_length", c_uint)),
+        *(("vectors", POINTER(_Vector)), ("vector_count", c_size_t)),
+        *(("control", c_void_p), ("control_length", c_size_t), ("flags", c_int)),
+    )
+
+
+class _Message(Structure):
+    _fields_ = (("header", _Header), ("length", c_uint))
+
+
+class _Batch:
+    """Messages of one vector each, over one buffer."""
+
+    def __init__(self, count: int, longest: int) -> None:
+        self._count = count
+        self._buffer = mmap.mmap(-1, count * longest, flags=mmap.MAP_PRIVATE)
+        self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._buffer))
+        self._vectors, self._messages = (_Vector * count)(), (_Message * count)()
+        for message, vector in zip(self._messages, self._vectors, strict=True):
+            message.header.vectors, message.header.vector_count = ctypes.pointer(vector), 1
+
+
+class Inbox(_Batch):
+    def __init__(self, count: int, longest: int) -> None:
+        super().__init__(count, longest)
+        self._starts = range(0, count * longest, longest)
+        for vector, start in zip(self._vectors, self._starts, strict=True):
+            vector.base, vector.length = self._base + start, longest
+        words = memoryview(self._messages).cast("B").cast("I")
+        self._lengths = words[_Message.length.offset // 4 :: ctypes.sizeof(_Message) // 4]
+
+    def receive(self, source: socket.socket) -> list[bytes]:
+        """What is waiting on a socket that does not block."""
+        count = _libc.recvmmsg(source.fileno(), self._messages, self._count, 0, None)
+        if count < 0:
+            if (number := ctypes.get_errno()) == errno.EAGAIN:
+                return []
+            raise OSError(number, os.strerror(number))
+        buffer, places = self._buffer, zip(self._starts, self._lengths[:count], strict=False)
+        return [buffer[start : start + length] for start, length in places]
+
+
+class Outbox(_Batch):
+    def __init__(self, count: int, longest: int) -> None:
+        super().__init__(count, longest)
+        self._address = ctypes.create_string_buffer(len(_socket_address(bytes(16))))
+        for message in self._messages:
+            message.header.name = ctypes.addressof(self._address)
+            message.header.name_length = len(self._address)
+        words = memoryview(self._vectors).cast("B").cast("L")
+        self._bases, self._lengths = words[0::2], words[1::2]
+
+    def send(self, through: socket.socket, datagrams: Sequence[bytes], address: bytes) -> int:
+        """Returns how many have gone. It stops, without a word, at the first that fails."""
+        self._address.raw, sent = _socket_address(address), 0
+        while batch := datagrams[sent : sent + self._count]:
+            count, data, lengths = len(batch), b"".join(batch), array("L", map(len, batch))
+            self._buffer[: len(data)] = data
+            self._lengths[:count] = lengths
+            self._bases[:count] = array("L", accumulate(lengths[:-1], initial=self._base))
+            done = _libc.sendmmsg(through.fileno(), self._messages, count, 0)
+            sent += max(done, 0)
+            if done < count:
+                break
+        return sent
+
+
+def _socket_address(address: bytes) -> bytes:
+    if len(address) == 4:
+        return struct.pack("=H2x4s8x", socket.AF_INET, address)
+    return struct.pack("=H6x16s4x", socket.AF_INET6, address)
