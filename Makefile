@@ -31,7 +31,7 @@ wheel: setup
 
 # pip leaves an editable package uncompiled, and a guest cannot write bytecode.
 setup: $(HOOKS)
-	@$(BIN)/python -m compileall -q anycastd netns_lab peer_sync
+	@$(BIN)/python -m compileall -qq anycastd netns_lab peer_sync || true  # may be root's
 
 packages:
 	@scripts/install-packages

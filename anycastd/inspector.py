@@ -125,6 +125,11 @@ class Inspector:
             for name, state in states.items()
             if state is not State.SYNCED and name not in left
         ]
+        obstacles += [
+            f"{name} does not answer, and may not pass this node's connections on"
+            for name, state in states.items()
+            if state is State.SYNCED and not nodes.get(name)
+        ]
         peers = {name: node for name, node in nodes.items() if node and name != own}
         obstacles += [
             f"{name} only observes, and would reset this node's connections"

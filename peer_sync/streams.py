@@ -102,6 +102,10 @@ class _End:
                 raise ProtocolError(f"it refused us: {message.reason!r}")
             yield from self._handle(message)
 
+    @property
+    def awaits_answer(self) -> bool:
+        return not self.is_open
+
     def next_frame(self) -> bytes | None:
         message = self._outbox.popleft() if self._outbox else self._next_unprompted()
         return None if message is None else frames.encode(message)
@@ -137,11 +141,16 @@ class Dialer(_End):
         self.peer = peer
         self._is_greeted = False
         self._sent: int | None = None  # the last change, or None if a snapshot is due
+        self._acknowledged: int | None = None
         self._snapshot: Iterator[Message] = iter(())
         self._owes_heartbeat = False
         self._open_asks: dict[int, int] = {}  # from the id to the number of questions
         self._open_queries: set[int] = set()
         self._outbox.append(member.hello())
+
+    @property
+    def awaits_answer(self) -> bool:
+        return not self.is_open or bool(self._open_asks) or self._acknowledged != self._sent
 
     def ask(self, id_: int, questions: Sequence[bytes]) -> bool:
         """Returns whether the peer can be asked now. The id must be new, and the answer has it too.
@@ -186,6 +195,7 @@ class Dialer(_End):
             case frames.Ack(number) if self.is_open:
                 if number is not None and number > self._member.journal.number:
                     raise ProtocolError(f"an Ack of change {number}, which was never made")
+                self._acknowledged = number
             case frames.Answer(id_, verdicts) if self._open_asks.get(id_) == len(verdicts):
                 del self._open_asks[id_]
                 yield Answered(self.peer, id_, tuple(map(bool, verdicts)))
@@ -257,7 +267,7 @@ class Listener(_End):
             return
         self._require_turn()
         peer, mirror = self.peer, self._member.mirrors[self.peer]
-        self._owes_ack = True
+        self._owes_ack = True  # now, to show progress, and again when the number has moved
         match message:
             case frames.SnapshotStart():
                 self._in_snapshot = True
@@ -286,6 +296,7 @@ class Listener(_End):
                 raise ProtocolError("it said goodbye")
             case _:
                 raise _out_of_place(message)
+        self._owes_ack = True
 
     def _waiting(self, kind: type[Message]) -> int:
         return sum(isinstance(message, kind) for message in self._outbox)

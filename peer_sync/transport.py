@@ -234,7 +234,7 @@ class Mesh:
 
         async def receive() -> bytes:
             nonlocal silence
-            rest = heartbeat_among(end.dialers_nodes) - HEARTBEAT if end.is_open else 0
+            rest = 0 if end.awaits_answer else heartbeat_among(end.dialers_nodes) - HEARTBEAT
             with trio.fail_after(rest + PATIENCE) as silence:
                 if data := await stream.receive_some(_READ_BYTES):
                     return bytes(data)
@@ -295,7 +295,7 @@ def _gather(end: Dialer | Listener) -> bytes:
 
 def _describe(error: BaseException) -> str:
     if isinstance(error, trio.TooSlowError):
-        return f"no progress for {PATIENCE:g} s"
+        return f"no progress for {PATIENCE:g} s or more"
     cause = error.__cause__ or error
     if "CERTIFICATE" in str(cause) or "UNKNOWN_CA" in str(cause):
         return "it has another key"

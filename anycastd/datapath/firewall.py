@@ -106,7 +106,7 @@ async def watch_for_diversion(
         if misses < _MOST_MISSES:
             continue
         misses = 0
-        with contextlib.suppress(Unsupported, OSError):  # `watch` tells of that
+        with contextlib.suppress(Unsupported):  # `watch` tells of that
             if any([await trio.to_thread.run_sync(_move_to_front, each) for each in versions]):
                 log.warning("Another rule took the strays, so the NFQUEUE rule is first again.")
             elif trio.current_time() >= quiet_until:
@@ -126,10 +126,11 @@ def _move_to_front(version: int) -> bool:
     # In one step, or `watch` might see the rule gone and add a second.
     changes = (" ".join((action, _CHAIN, *_RULE)) for action in ("--delete", "--insert"))
     script = "\n".join((f"*{_TABLE}", *changes, "COMMIT\n"))
-    command = [f"{_tool(version)}-restore", "--wait", "10", "--noflush"]
-    return not subprocess.run(
-        command, input=script.encode(), capture_output=True, check=False
-    ).returncode
+    if not (restore := find_tool(f"{_TOOLS[version]}-restore")):
+        return False
+    command = [restore, "--wait", "10", "--noflush"]
+    result = subprocess.run(command, input=script.encode(), capture_output=True, check=False)
+    return not result.returncode
 
 
 def _has_rule(version: int) -> bool:

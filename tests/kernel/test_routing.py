@@ -137,6 +137,23 @@ def test_a_drain_is_refused_while_a_peer_could_not_pass_connections_on(
     network.await_next_hops([tokyo])
 
 
+def test_a_drain_is_refused_beside_a_hung_daemon_that_still_looks_synced(
+    paris, tokyo, cluster, network
+):
+    """In a large cluster, heartbeats are rare."""
+    absent = (
+        f'[[node]]\nname = "n{n}"\nslot = {n}\naddress = "10.9.0.{n}"\n' for n in range(2, 16)
+    )
+    cluster.more[tokyo.name] = cluster.more.get(tokyo.name, "") + "".join(absent)
+    cluster.write_file()
+    cluster.call(paris, "reload")
+    wait_until(lambda: cluster.status(paris)["peers"][0]["state"] == "synced", "the new streams")
+    cluster.signal(tokyo, signal.SIGSTOP)
+    with pytest.raises(LabError, match=r"tokyo (does not answer|is degraded)"):
+        cluster.call(paris, "drain")
+    cluster.signal(tokyo, signal.SIGCONT)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "how", "problem"),
     [

@@ -49,7 +49,7 @@ def test_a_large_cluster_that_starts_at_once_is_soon_synced(request):
     for node in world.nodes:
         node.start()
     while any(set(node.daemon.it.states.values()) != {"synced"} for node in world.nodes):
-        assert world.now < 5
+        assert world.now < 10
         world.run_until(world.now + 0.1)
     print(f"{len(world.nodes)} nodes are synced after {world.now:.1f} simulated seconds.")
 

@@ -129,6 +129,15 @@ async def test_a_node_with_many_peers_beats_seldom(autojump_clock, network, uneq
     await assert_undisturbed(*unequal_pair)
 
 
+async def test_a_seldom_beating_stream_lasts_after_changes(autojump_clock, unequal_pair):
+    a, b = unequal_pair
+    for number in range(20):  # trio shuffles its tasks
+        a.member.journal.add(bytes([number]))
+        a.mesh.flush()
+        await trio.sleep(PATIENCE + 1)
+    await assert_undisturbed(a, b)
+
+
 @pytest.mark.parametrize("prompt", ["ask", "hurry"])
 async def test_it_finds_a_dead_stream_soon_when_it_matters(
     autojump_clock, network, unequal_pair, prompt
@@ -137,7 +146,24 @@ async def test_it_finds_a_dead_stream_soon_when_it_matters(
     network.last_stream["b"].send_stream.send_all_hook = None  # so nothing arrives
     a.mesh.ask("b", 1, [b"a"]) if prompt == "ask" else a.mesh.hurry("b")
     await trio.sleep(PATIENCE + 0.05)
-    assert a.reasons("b") == ["no progress for 5 s"]
+    assert a.reasons("b") == ["no progress for 5 s or more"]
+
+
+async def test_the_answer_to_one_frame_does_not_stand_for_the_next(
+    autojump_clock, network, unequal_pair
+):
+    (a, _), sending = unequal_pair, network.last_stream["b"].send_stream
+    pump, sending.send_all_hook = sending.send_all_hook, None
+    for key in (b"arrives late", b"is lost"):
+        earlier = sending.get_data_nowait() if key == b"is lost" else None
+        a.member.journal.add(key)
+        a.mesh.flush()
+        await trio.sleep(0.1)
+    sending.get_data_nowait()
+    await sending.send_all(earlier)
+    await pump()
+    await trio.sleep(PATIENCE + 0.05)
+    assert a.reasons("b") == ["no progress for 5 s or more"]
 
 
 async def test_a_peer_that_was_taken_for_down_is_made_to_dial_again(autojump_clock, unequal_pair):
@@ -270,7 +296,7 @@ async def test_a_peer_that_never_reads_is_dropped(autojump_clock, network):
         await deaf.send_all(frames.encode(frames.Ack(None)))
     assert a.reasons("b") == []
     await trio.sleep(1.1)
-    assert a.reasons("b")[0] == "no progress for 5 s"
+    assert a.reasons("b")[0] == "no progress for 5 s or more"
 
 
 async def test_queries_are_answered_beside_all_else_and_bounded(autojump_clock, pair):
