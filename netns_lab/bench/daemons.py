@@ -22,7 +22,7 @@ def idle(plan: Plan) -> Iterator[Section]:
     with Lab(replace(plan.setup.layout, nodes=3)) as lab:
         cluster, node = _cluster(plan, lab), lab.nodes[0]
         cluster.start(plan.setup.datapath or "auto")
-        figures = _idle(plan, cluster, lab.nodes, has_targets=True)
+        figures = _idle(plan, cluster, lab.nodes)
         starts = []
         for _ in range(min(plan.rounds, _MOST_STARTS)):
             cluster.stop(node, signal.SIGKILL)
@@ -46,7 +46,7 @@ def large_cluster(plan: Plan) -> Iterator[Section]:
         figures = [
             Figure("seconds until all are ready", estimate([ready - began])),
             Figure("and then until all are synced", estimate([synced - ready])),
-            *_idle(plan, cluster, lab.nodes, has_targets=False),
+            *_idle(plan, cluster, lab.nodes),
         ]
         lab.spray()
         tally = traffic.downloads(lab, plan.family, _LARGE)
@@ -61,9 +61,7 @@ def _cluster(plan: Plan, lab: Lab) -> Cluster:
     return Cluster(lab, tunnel_family=plan.family, encapsulation=plan.setup.encapsulation)
 
 
-def _idle(
-    plan: Plan, cluster: Cluster, nodes: Sequence[Host], *, has_targets: bool
-) -> list[Figure]:
+def _idle(plan: Plan, cluster: Cluster, nodes: Sequence[Host]) -> list[Figure]:
     seconds = min(plan.rounds, _MOST_IDLE)
     time.sleep(seconds / 10)  # for what follows a start
     before = {node: cpu_seconds(cluster.pid(node)) for node in nodes}
@@ -71,6 +69,6 @@ def _idle(
     shares = [100 * (cpu_seconds(cluster.pid(node)) - before[node]) / seconds for node in nodes]
     memory = [cluster.memory(node) / 1e6 for node in nodes]
     return [
-        Figure("MB resident", estimate(memory), at_most=60 if has_targets else None),
-        Figure("% of a core", estimate(shares), at_most=1 if has_targets else None),
+        Figure("MB resident", estimate(memory), at_most=60),
+        Figure("% of a core", estimate(shares), at_most=1),
     ]

@@ -227,7 +227,11 @@ def for_each_packet(plan: Plan) -> Iterator[Section]:
             "XDP: other address": rig.other_traffic(staged.xdp, PORT, str(ip_address(vip) + 1)),
             "XDP: a stray": rig.strays_in_xdp(staged, 1),
         }
-        targets = {"tc: other port": 2, "tc: other address": 2, "tc: a stray": 5, "XDP: a stray": 5}
+        targets = {
+            f"{hook}: {what}": most
+            for hook in ("tc", "XDP")
+            for what, most in (("other port", 2), ("other address", 2), ("a stray", 5))
+        }
         figures = _compare(plan, rig, subjects, targets)
     yield Section(f"Cost of a packet, against {_BASE}", figures)
 
