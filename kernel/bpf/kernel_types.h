@@ -113,6 +113,7 @@ struct tcp_sock {
 	__u64 bytes_acked;
 	__u64 bytes_received;
 	bool is_mptcp;
+	void *smc_hs_congested;
 };
 
 struct request_sock {

@@ -41,6 +41,13 @@ static __noinline enum counter judge_listener(struct __sk_buff *skb, const struc
 	return conntrack_allows_homing(skb) ? HOMED : UNHOMED_CONNTRACK;
 }
 
+/* A kernel without SMC has the bit too, but leaves in it whatever its memory held before. */
+static __always_inline bool offers_smc(struct inet_request_sock *inet)
+{
+	return bpf_core_field_exists(struct tcp_sock, smc_hs_congested) &&
+	       BPF_CORE_READ_BITFIELD(inet, smc_ok);
+}
+
 /* Whether the request socket holds something that the kfunc cannot give to the new socket. */
 static __always_inline bool swap_would_lose(struct __sk_buff *skb, const struct segment *seg,
 					    struct tcp_request_sock *request, struct sock *listener)
@@ -49,7 +56,7 @@ static __always_inline bool swap_would_lose(struct __sk_buff *skb, const struct 
 
 	return inet->ir_mark != listener->sk_mark || /* tcp_fwmark_accept took it from the SYN */
 	       inet->req.mss < least_mss(seg->flow.family) || BPF_CORE_READ(inet, req.saved_syn) ||
-	       BPF_CORE_READ_BITFIELD(inet, smc_ok) ||
+	       offers_smc(inet) ||
 	       (bpf_core_field_exists(request->accecn_ok) && request->accecn_ok) ||
 	       (BPF_CORE_READ_BITFIELD(inet, ecn_ok) && !kernel_net(skb)->ipv4.sysctl_tcp_ecn);
 }
