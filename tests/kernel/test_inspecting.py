@@ -135,7 +135,10 @@ def test_an_observer_changes_no_packet_and_nothing_but_the_hooks(
     for client, server in pairs:
         assert_works(client, server, 3000)
 
-    # Two that live, and one that would have been reset anyway.
+    # Two that live, and one that would have been reset anyway. After as many bytes each way, its
+    # numbers could pass for the kernel's cookie again.
+    pairs[0][1].sendall(b"!" * 100)
+    assert pairs[0][0].recv(100)
     sockets.forget(pairs[0][1])
     lab.pin(tokyo)
     for client, _ in pairs[:3]:

@@ -9,7 +9,9 @@ from scapy.layers.inet6 import IPv6
 from sockets import accept, assert_serves, assert_works, connect, listen
 from wire import Capture, Puppet, ip, is_synack, send
 
+from netns_lab import Lab, Layout
 from netns_lab.host import wait_until
+from netns_lab.product import Cluster
 from netns_lab.topology import VIP
 
 IPPROTO_MPTCP, TCP_SAVE_SYN, TCP_SAVED_SYN, SO_SNDBUFFORCE = 262, 27, 28, 32
@@ -224,19 +226,23 @@ def test_a_transparent_proxy(lab, paris, running, family, syncookies):
     assert_left_alone(lab, running, "translated")
 
 
-def test_a_syn_proxy(lab, paris, running, family):
-    paris.sysctl({"net.netfilter.nf_conntrack_tcp_loose": 0})
-    paris.nft("""
-        table inet t {
-            chain raw { type filter hook prerouting priority raw;
-                iif eth0 tcp dport 80 tcp flags syn notrack; }
-            chain input { type filter hook input priority filter;
-                tcp dport 80 ct state invalid,untracked \
-                    synproxy mss 1400 wscale 7 timestamp sack-perm
-                ct state invalid drop; }
-        }""")
-    assert_serves(lab, listen(paris, family), family)
-    assert_left_alone(lab, running, "translated")
+def test_a_syn_proxy(family):
+    """With offloads, or else the proxy of Linux 6.18 would check an IPv6 SYN's sum as IPv4's."""
+    with Lab(Layout(nodes=2, offloads=True)) as lab:
+        paris, cluster = lab.nodes[0], Cluster(lab)
+        cluster.start("bpf")
+        paris.sysctl({"net.netfilter.nf_conntrack_tcp_loose": 0})
+        paris.nft("""
+            table inet t {
+                chain raw { type filter hook prerouting priority raw;
+                    iif eth0 tcp dport 80 tcp flags syn notrack; }
+                chain input { type filter hook input priority filter;
+                    tcp dport 80 ct state invalid,untracked \
+                        synproxy mss 1400 wscale 7 timestamp sack-perm
+                    ct state invalid drop; }
+            }""")
+        assert_serves(lab, listen(paris, family), family)
+        assert_left_alone(lab, cluster, "translated")
 
 
 def test_a_syn_that_came_by_an_interface_without_hooks(lab, paris, running, family):
