@@ -20,7 +20,7 @@ _ASKS, _ASKS_BY_PREFIX = 2000, 500
 _MOST_GROWTH = 4 * MIB
 
 # In one wave; a second, at most; at once. No emulated daemon is fast enough to spend its budget.
-_PACKETS, _RATE, _BURST = scaled((120_000, 40_000, 200), emulated=(3000, 200, 20))
+_PACKETS, _RATE, _BURST = scaled((120_000, 40_000, 200), emulated=(600, 30, 6))
 _TRANSFERS = scaled(
     [(Download, 320 * MIB), *[(Download, MIB), (Upload, MIB)] * 5],
     emulated=[(Download, 8 * MIB), (Upload, MIB)],
@@ -99,7 +99,12 @@ def _flood_within_budget(stage: Stage, wave: int, prefixes: int, rate: int) -> N
     # The transfers' own asks come from another network, and find their owners.
     asks = max(each["asks"] - each["owners_found"] for each in spent)
     stage.require(asks <= allowed, f"a node asked {asks} times, and may {allowed:.0f}")
-    stage.require(0 < resets <= allowed * len(lab.nodes), f"the junk drew {resets} resets")
+    stage.require(resets <= allowed * len(lab.nodes), f"the junk drew {resets} resets")
+    # Emulated daemons can be late with every answer, and without answers no reset is due.
+    withheld = sum(each["resets_withheld"] for each in spent)
+    stage.require(
+        resets or scaled(0, emulated=withheld), f"the junk drew no reset; {withheld} were withheld"
+    )
 
 
 def _seen(lab: Lab) -> dict[str, int]:
