@@ -52,4 +52,4 @@ $(HOOKS): $(wildcard kernel/bpf/*) scripts/build_hook.py .venv/installed
 	$(BIN)/python scripts/build_hook.py
 
 clean:
-	rm -rf .venv dist $(HOOKS) anycastd/*.o netns_lab/bench/*.o .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv dist $(HOOKS) anycastd/*.o anycastd/gateway/*.o netns_lab/bench/*.o .hypothesis .mypy_cache .pytest_cache .ruff_cache

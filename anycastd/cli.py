@@ -124,7 +124,7 @@ def check(config_file: Path) -> None:
     cluster = config.load(config_file)
     for warning in cluster.warnings:
         click.echo(f"Warning: {warning}", err=True)
-    click.echo(display.range_plan(cluster))
+    click.echo(display.plan(cluster))
 
 
 @main.command("install-module")
@@ -184,10 +184,10 @@ def run(
 
     The hooks stay on when the daemon stops; `teardown` removes them.
     """
-    from anycastd import node
+    from anycastd import daemon
 
     logs.set_up(verbose=verbose, as_json=as_json)
-    node.run(config_file, name, datapath_name, run_dir, observes=observe)
+    daemon.run(config_file, name, datapath_name, run_dir, observes=observe)
 
 
 @main.command()

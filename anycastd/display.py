@@ -17,7 +17,27 @@ Report = Mapping[str, Any]
 _HEALTH = {True: "healthy", False: "unhealthy", None: "not known yet"}
 
 
-def range_plan(config: Config) -> str:
+def plan(config: Config) -> str:
+    gateways = [
+        (
+            *(each.name, str(each.address), f"{each.hash_fields} fields"),
+            ", ".join(f"{e.interface} ({e.id:#x})" for e in each.endpoints),
+            ", ".join(a.name for a in config.appliances_of(each)),
+        )
+        for each in config.gateways
+    ]
+    appliances = [
+        (a.name, str(a.address), a.state, str(a.weight), ", ".join(map(str, a.gateways)))
+        for a in config.appliances
+    ]
+    return _join(
+        _range_plan(config) if config.nodes else "",
+        _titled(("GATEWAY", "ADDRESS", "HASH", "ENDPOINTS", "APPLIANCES"), gateways),
+        _titled(("APPLIANCE", "ADDRESS", "STATE", "WEIGHT", "ACCEPTS"), appliances),
+    )
+
+
+def _range_plan(config: Config) -> str:
     plan = config.plan
     nodes = [
         (
@@ -86,6 +106,8 @@ def status(report: Report, before: Report | None = None, seconds: float = 1) -> 
         ("tunnel", f"{report['encapsulation']}, MTU {report['tunnel_mtu']}"),
         ("connections", f"{report['announced']:,} announced, {report['learned']:,} learned"),
     ]
+    if report["slot"] is None:
+        summary = _of_other_role(report)
     if report["site"]:
         summary.insert(1, ("site", f"{report['site']}, as {_roles(report)}"))
     if pool:
@@ -121,6 +143,7 @@ def status(report: Report, before: Report | None = None, seconds: float = 1) -> 
         _table(summary),
         _titled(("PEER", "SLOT", "ADDRESS", "STATE", ""), peers),
         _servers(pool) if pool else "",
+        _appliances(report["gateway"]) if report["gateway"] else "",
         _titled(("SERVICE", "HEALTH", ""), checks),
         routes(report),
         _titled(
@@ -223,6 +246,33 @@ def _roles(report: Report) -> str:
         return "server"
     serves = any(each["name"] == report["node"] for each in report["pool"]["servers"])
     return "director" + " and server" * serves
+
+
+def _of_other_role(report: Report) -> list[tuple[str, str]]:
+    kind = "gateway" if report["gateway"] else "appliance"
+    role = report[kind]
+    summary = [(kind, report["node"]), ("ready", "yes" if report["ready"] else "no")]
+    if kind == "gateway":
+        ends = (
+            f"{e['interface']} ({e['id']}{', down' * (not e['up'])})" for e in role["endpoints"]
+        )
+        summary.append(("endpoints", ", ".join(ends)))
+        summary.append(("flows", f"{role['flows']:,} of {role['max_flows']:,}"))
+    else:
+        summary.append(("gateways", ", ".join(role["gateways"])))
+    return summary + [("problem", each) for each in role["problems"]]
+
+
+def _appliances(gateway: Report) -> str:
+    total = sum(each["rows"] for each in gateway["appliances"])
+    rows = [
+        (
+            *(a["name"], a["state"], str(a["weight"]), _HEALTH[a["healthy"]]),
+            *(f"{a['rows'] / total:.1%}", f"{a['flows']:,}", a["problem"] or ""),
+        )
+        for a in gateway["appliances"]
+    ]
+    return _titled(("APPLIANCE", "STATE", "WEIGHT", "HEALTH", "ROWS", "FLOWS", ""), rows)
 
 
 def _servers(pool: Report) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from anycastd.datapath import network, removal, requirements
 from anycastd.errors import Refusal
+from anycastd.gateway import presence
 from anycastd.ops import control, rundir
 from anycastd.ops.process import Process
 from anycastd.routing import record
@@ -31,6 +32,7 @@ def teardown(run_dir: Path) -> bool:
                 f"The daemon of {run_dir} ran in another network namespace: run teardown there, "
                 "or delete the directory if that namespace is gone."
             )
-        removed = removal.remove_hooks(run_dir) | record.withdraw_all(run_dir)
+        removed = presence.remove(run_dir) | removal.remove_hooks(run_dir)
+        removed |= record.withdraw_all(run_dir)
         claim.clear()
     return removed or pid is not None

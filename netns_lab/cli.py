@@ -125,6 +125,8 @@ def run(
     fitting = [name for name, scenario in SCENARIOS.items() if scenario.takes_strategies]
     if setup.strategy.name != "sequence" and not set(names) <= set(fitting):
         raise click.BadParameter(f"it is only for {', '.join(fitting)}.", param_hint="--strategy")
+    if report and (others := [name for name in names if SCENARIOS[name].cluster]):
+        raise click.BadParameter(f"it cannot draw {others[0]}.", param_hint="--report")
     _require_directory(report, "--report")
     if guest is not None:
         dice = [f"--seed={seed}", *([f"--connections={connections}"] if connections else [])]

@@ -30,6 +30,7 @@ _PACKAGES = {
     "modprobe": "kmod",
     "nft": "nftables",
     "nsenter": "util-linux",
+    "ping": "iputils-ping",
     "qemu-system-x86_64": "qemu-system-x86",
     "setpriv": "util-linux",
     "ssh": "openssh-client",

@@ -20,7 +20,7 @@ ANYCASTD = (sys.executable, "-P", "-m", "anycastd")
 
 forks = scale.IS_EMULATED
 
-_PRELOADED = ["anycastd.cli", "anycastd.node", "anycastd.teardown", __name__]
+_PRELOADED = ["anycastd.cli", "anycastd.daemon", "anycastd.teardown", __name__]
 
 
 class Process(Protocol):

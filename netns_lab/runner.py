@@ -53,14 +53,20 @@ class Outcome:
         return None
 
 
-def equip(lab: Lab, setup: Setup, slots: int | None = None, ports: Sequence[int] = PORTS) -> Stage:
+def equip(
+    lab: Lab,
+    setup: Setup,
+    slots: int | None = None,
+    ports: Sequence[int] = PORTS,
+    kind: type[Cluster] | None = None,
+) -> Stage:
     """Starts the servers, and the product unless this is the control."""
-    has_sites = any("-" in node.name for node in lab.nodes)
+    kind = kind or (Sites if any("-" in node.name for node in lab.nodes) else Cluster)
     if setup.datapath and setup.strategy.name == REDIRECT:
         servers.start_redirecting_nginx(lab)
     else:
-        servers.start_nginx(lab, wildcard=setup.wildcard or has_sites)  # for their checks
-    cluster = (Sites if has_sites else Cluster)(
+        servers.start_nginx(lab, wildcard=setup.wildcard or kind is not Cluster)  # for their checks
+    cluster = kind(
         lab,
         tunnel_family=setup.tunnel_family,
         encapsulation=setup.encapsulation,
@@ -85,7 +91,7 @@ def play(
     """Of the datapath, a control takes at most the hooks. `captures` is a directory to fill."""
     with Lab(layout_for(scenario.hosts, setup.layout) if scenario.hosts else setup.layout) as lab:
         own = replace(setup, datapath=None) if control else setup
-        stage = equip(lab, own, scenario.slots, scenario.ports)
+        stage = equip(lab, own, scenario.slots, scenario.ports, scenario.cluster)
         if control and scenario.control_has_hooks:
             stage.cluster.start(setup.datapath or "auto")
             for node in lab.nodes:

@@ -1,14 +1,28 @@
 """The cluster file, which is the same on every node."""
 
 from anycastd.config.changes import differences, for_homing
-from anycastd.config.model import Check, Config, Node, Routing, ServiceEntry, Site, own_name
+from anycastd.config.model import (
+    Appliance,
+    Check,
+    Config,
+    Endpoint,
+    Gateway,
+    Node,
+    Routing,
+    ServiceEntry,
+    Site,
+    own_names,
+)
 from anycastd.config.reader import load
 from anycastd.config.tables import ConfigError
 
 __all__ = [
+    "Appliance",
     "Check",
     "Config",
     "ConfigError",
+    "Endpoint",
+    "Gateway",
     "Node",
     "Routing",
     "ServiceEntry",
@@ -16,5 +30,5 @@ __all__ = [
     "differences",
     "for_homing",
     "load",
-    "own_name",
+    "own_names",
 ]

@@ -5,7 +5,11 @@ from collections.abc import Iterator, Mapping
 
 from anycastd.config.model import Config, Node
 
-_TOLD_APART = ("services", "nodes", "sites", "warnings", "key_file", "second_key_file")
+_TOLD_APART = (
+    *("services", "nodes", "sites", "gateways", "appliances"),
+    *("warnings", "key_file", "second_key_file"),
+)
+_NOT_HOMING = (*_TOLD_APART, "metrics", "routing")
 _WORDS = {"secrets": "the keys", "routing": "[routing]"}
 
 
@@ -21,6 +25,8 @@ def differences(old: Config, new: Config) -> list[str]:
         *_compare("host", *({n.name: n for n in each.nodes if n.site} for each in (old, new))),
         *_compare("site", *({site.name: site for site in each.sites} for each in (old, new))),
         *_compare("service", *({s.label: s for s in each.services} for each in (old, new))),
+        *_compare("gateway", *({g.name: g for g in each.gateways} for each in (old, new))),
+        *_compare("appliance", *({a.name: a for a in each.appliances} for each in (old, new))),
         *settings,
     ]
 
@@ -37,9 +43,7 @@ def for_homing(config: Config, own: Node) -> object:
         {(each.name, each.encapsulation, each.second_encapsulation) for each in config.sites},
         {each.name for each in config.sites if own.directs and each.standby == own.site},
         site and (site.table, site.hash_fields, site.hash_key, site.standby),
-        dataclasses.replace(
-            config, nodes=(), sites=(), services=(), metrics=None, routing=None, warnings=()
-        ),
+        [getattr(config, f.name) for f in dataclasses.fields(Config) if f.name not in _NOT_HOMING],
     )
 
 

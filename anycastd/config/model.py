@@ -1,6 +1,7 @@
 """What a cluster file says, once it is known to be sound."""
 
 import socket
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -74,6 +75,45 @@ class Site:
 
 
 @dataclass(frozen=True)
+class Endpoint:
+    """A gateway's."""
+
+    interface: str
+    id: int
+    next_hop: str = "sender"
+
+
+@dataclass(frozen=True)
+class Gateway:
+    name: str
+    address: Address
+    endpoints: tuple[Endpoint, ...]
+    check: Check  # whose address stands for each appliance's
+    hash_fields: int = 5
+    hash_key: str = field(default="gateway", repr=False)
+    max_flows: int = 1 << 18
+    tcp_timeout: float = 900
+    idle_timeout: float = 120
+    metrics: tuple[Address, int] | None = None
+
+
+@dataclass(frozen=True)
+class Appliance:
+    name: str
+    address: Address
+    gateways: tuple[Prefix, ...]
+    weight: int = 1
+    state: str = "active"
+    metrics: tuple[Address, int] | None = None
+
+    def accepts(self, gateway: Address) -> bool:
+        return any(gateway in prefix for prefix in self.gateways)
+
+
+Host = Node | Gateway | Appliance
+
+
+@dataclass(frozen=True)
 class ServiceEntry(Service):
     announce: Prefix | None = None
     check: Check | None = None
@@ -95,7 +135,7 @@ class Routing:
 class Config:
     services: tuple[ServiceEntry, ...]
     nodes: tuple[Node, ...]
-    key_file: Path
+    key_file: Path | None  # which a file without nodes and sites does not need
     # The one in use, then any other that is accepted. Empty if this user may not read them all.
     secrets: tuple[bytes, ...] = field(repr=False)
     second_key_file: Path | None = None
@@ -111,6 +151,8 @@ class Config:
     metrics: tuple[Address, int] | None = None
     routing: Routing | None = None
     sites: tuple[Site, ...] = ()
+    gateways: tuple[Gateway, ...] = ()
+    appliances: tuple[Appliance, ...] = ()
     warnings: tuple[str, ...] = ()
 
     @property
@@ -166,18 +208,40 @@ class Config:
     def node(self, name: str) -> Node:
         if name in self._by_name:
             return self._by_name[name]
-        raise Refusal(f"The cluster file has no node {name!r}: give --node one of {_names(self)}.")
+        raise _no_such(name, self._by_name)
+
+    @cached_property
+    def hosts(self) -> dict[str, Host]:
+        """All that `run` can be, by name."""
+        every: list[Host] = [*self.nodes, *self.gateways, *self.appliances]
+        return {each.name: each for each in every}
+
+    def host(self, name: str | None) -> Host:
+        """Without a name, the one that has this machine's."""
+        if found := next(
+            (self.hosts[each] for each in own_names(name) if each in self.hosts), None
+        ):
+            return found
+        if name:
+            raise _no_such(name, self.hosts)
+        raise Refusal(
+            f"No node has this host's name, {socket.gethostname()!r}: "
+            f"give --node one of {_listed(self.hosts)}."
+        )
+
+    def appliances_of(self, gateway: Gateway) -> list[Appliance]:
+        return [each for each in self.appliances if each.accepts(gateway.address)]
 
 
-def _names(config: Config) -> str:
-    names = [node.name for node in config.nodes]
-    return ", ".join(names[:_MOST_NAMES]) + " and so on" * (len(names) > _MOST_NAMES)
-
-
-def own_name(config: Config) -> str:
-    """Of the node that has this host's name, with or without its domain."""
+def own_names(given: str | None) -> tuple[str, ...]:
+    """The one that was given, or else this machine's, with and without its domain."""
     host = socket.gethostname()
-    for name in (host, host.partition(".")[0]):
-        if any(node.name == name for node in config.nodes):
-            return name
-    raise Refusal(f"No node has this host's name, {host!r}: give --node one of {_names(config)}.")
+    return (given,) if given else (host, host.partition(".")[0])
+
+
+def _no_such(name: str, known: Collection[str]) -> Refusal:
+    return Refusal(f"The cluster file has no node {name!r}: give --node one of {_listed(known)}.")
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(list(names)[:_MOST_NAMES]) + " and so on" * (len(names) > _MOST_NAMES)

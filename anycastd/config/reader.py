@@ -1,12 +1,15 @@
 """Reads a cluster file, and finds all of its mistakes in one pass."""
 
+from collections.abc import Collection
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
 from anycastd import keyfile
 from anycastd.config import policies
+from anycastd.config.inspection import Inspection
 from anycastd.config.model import Check, Config, Node, Routing, ServiceEntry
+from anycastd.config.pacing import USUAL_PORTS
 from anycastd.config.sites import Sites
 from anycastd.config.tables import ConfigError, Reader, Table, read_document
 from anycastd.core.ranges import SLOT_COUNTS, RangePlan
@@ -17,32 +20,33 @@ from anycastd.errors import Refusal
 MAX_SERVICES = 1024
 
 _THIN_ENTROPY = 23  # bits
-_HEADINGS = ("cluster", "routing", "service", "node", "site", "director", "server")
-_ONLY_FOR = {
-    "address": ("tcp", "http", "https"),
-    "port": ("tcp", "http", "https"),
-    "path": ("http", "https"),
-    "host": ("http", "https"),
-    "command": ("command",),
-}
-_USUAL_PORTS = {"http": 80, "https": 443}
+_OF_HOMING = ("service", "node", "site", "director", "server")
+_OF_OTHER_ROLES = ("gateway", "appliance")
+_HEADINGS = ("cluster", "routing", *_OF_HOMING, *_OF_OTHER_ROLES)
 
 
-def load(path: Path, *, with_keys: bool = True) -> Config:
+def load(path: Path, *, with_keys: bool = True, own: Collection[str] = ()) -> Config:
+    """A host that has one of the names in `own`, and homes nothing, needs no key file."""
     reader = _Reader()
     document = read_document(path)
     for key in document:
         if key not in _HEADINGS:
             reader.unknown("top of the file", key, _HEADINGS)
     cluster = reader.single("cluster", document.get("cluster", {}))
-    services = reader.tables("service", document.get("service"))
-    plain = reader.tables("node", document.get("node"), is_needed="site" not in document)
+    homes = bool(document.keys() & _OF_HOMING or not document.keys() & _OF_OTHER_ROLES)
+    if homes:
+        reader.require(cluster, "key_file")
+    services = reader.tables("service", document.get("service"), is_needed=homes)
+    plain = reader.tables("node", document.get("node"), is_needed=homes and "site" not in document)
     sites = Sites(reader, document)
     nodes, holders = plain + sites.hosts, plain + sites.sites
     reader.check_services(services)
     reader.check_nodes(services, nodes)
     reader.check_slots(cluster, holders)
     sites.check(cluster, services, plain)
+    inspection = Inspection(reader, document, nodes)
+    named = [each for each in nodes + inspection.hosts if each.good.get("name") in own]
+    with_keys = with_keys and (not named or named[0] in nodes)
     if len(services) <= MAX_SERVICES:
         policies.check(reader, cluster, services, nodes)
     if not all(Policy.UNHOMED in policies.policy_of(service) for service in services):
@@ -72,14 +76,17 @@ def load(path: Path, *, with_keys: bool = True) -> Config:
         routing=Routing(**routing.good) if routing else None,
         nodes=(*(Node(**table.good) for table in plain), *members),
         sites=built,
+        gateways=inspection.build_gateways(),
+        appliances=inspection.build_appliances(),
         secrets=tuple(filter(None, secrets)) if all(secrets) else (),
         warnings=tuple(reader.warnings),
+        key_file=cluster.good.pop("key_file", None),
         **cluster.good,
     )
 
 
 def _port_to_check(check: Table, ports: tuple[range, ...]) -> int:
-    usual = _USUAL_PORTS.get(check.good["type"], 0)
+    usual = USUAL_PORTS.get(check.good["type"], 0)
     return usual if any(usual in each for each in ports) else ports[0][0]
 
 
@@ -113,23 +120,11 @@ class _Reader(Reader):
             return None
         table = self.single("routing", written)
         method = table.good.get("method")
-        if method == "command" and "command" not in {*table.good, *table.bad}:
-            self.mistakes.append(f"{table.place}: the key 'command' is missing; add it")
+        if method == "command":
+            self.require(table, "command")
         for key, owner in (("command", "command"), ("bird_socket", "bird")):
             if key in table.good and method not in (owner, None):
                 self.wrong(table, key, f'it is only for method = "{owner}": remove it')
-        return table
-
-    def health_check(self, of: str, owner: Table) -> Table | None:
-        if "check" not in owner.good:
-            return None
-        table = self.single(f"{of}.check", owner.good["check"], f"{owner.place}, check")
-        kind = table.good.get("type")
-        if kind == "command" and "command" not in {*table.good, *table.bad}:
-            self.mistakes.append(f"{table.place}: the key 'command' is missing; add it")
-        for key, kinds in _ONLY_FOR.items():
-            if key in table.good and kind not in (*kinds, None):
-                self.wrong(table, key, f"a check of type {kind} has none: remove it")
         return table
 
     def check_services(self, services: list[Table]) -> None:

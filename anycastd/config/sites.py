@@ -2,21 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from anycastd.config import policies
 from anycastd.config.model import Check, Config, Node, Site
+from anycastd.config.pacing import paced
 from anycastd.config.tables import Reader, Table
 from anycastd.core.strategies import Policy, strategy_of
 
 MAX_SERVERS = 1000  # of a site
 MAX_DIRECTORS, MAX_ALL_DIRECTORS = 8, 768
-
-# Two failures in a row take a server out within 0.75 s, whether it refuses or is silent.
-_CHECK: dict[str, Any] = {"interval": 0.25, "timeout": 0.25, "rise": 2, "fall": 2}
-# Most of a core. Checks that a daemon cannot keep up with would time out, and all servers fail.
-_MOST_CHECKS_A_SECOND = {"tcp": 2000, "http": 800, "https": 80}
 
 
 class Sites:
@@ -83,15 +78,9 @@ class Sites:
         return sites, [Node(slot=slots[host["site"]], **host) for host in hosts.values()]
 
     def _paced(self, site: Table, fields: dict[str, Any]) -> Check:
-        check = Check(**_CHECK | fields)
-        count = sum(each.good["site"] == site.good["name"] for each in self.servers)
-        least = count / _MOST_CHECKS_A_SECOND[check.type]
-        if least > check.interval:
-            self._reader.warnings.append(
-                f"Site {site.good['name']} has too many servers for a {check.type} check every "
-                f"{check.interval:g} s, so each gets one every {least:.3g} s."
-            )
-        return replace(check, interval=max(check.interval, least))
+        name = site.good["name"]
+        count = sum(each.good["site"] == name for each in self.servers)
+        return paced(self._reader, fields, count, f"Site {name} has too many servers")
 
     def _beside(self, server: Table) -> Table | None:
         return self._directors.get(server.good["name"]) if "name" in server.good else None

@@ -14,6 +14,16 @@ from anycastd.errors import Refusal
 
 MAX_FILE_LENGTH = 8 << 20
 
+_REMOTE_CHECK: Mapping[str, Callable[[object], object]] = {
+    "type": values.remote_check_type,
+    "port": values.port,
+    "path": values.url_path,
+    "host": values.host_name,
+    "interval": values.check_seconds,
+    "timeout": values.check_seconds,
+    "rise": values.times,
+    "fall": values.times,
+}
 _KEYS: Mapping[str, Mapping[str, Callable[[object], object]]] = {
     "cluster": {
         "key_file": values.text,
@@ -81,16 +91,7 @@ _KEYS: Mapping[str, Mapping[str, Callable[[object], object]]] = {
         "standby": values.name,
         "standby_share": values.share,
     },
-    "site.check": {
-        "type": values.remote_check_type,
-        "port": values.port,
-        "path": values.url_path,
-        "host": values.host_name,
-        "interval": values.check_seconds,
-        "timeout": values.check_seconds,
-        "rise": values.times,
-        "fall": values.times,
-    },
+    "site.check": _REMOTE_CHECK,
     "director": {
         "name": values.name,
         "site": values.name,
@@ -109,10 +110,39 @@ _KEYS: Mapping[str, Mapping[str, Callable[[object], object]]] = {
         "state": values.server_state,
         "metrics": values.listener,
     },
+    "gateway": {
+        "name": values.name,
+        "address": values.ipv4_address,
+        "endpoint": lambda written: written,
+        "check": lambda written: written,
+        "hash_fields": values.hash_fields,
+        "hash_key": values.text,
+        "max_flows": values.max_flows,
+        "tcp_timeout": values.flow_seconds,
+        "idle_timeout": values.flow_seconds,
+        "metrics": values.listener,
+    },
+    "gateway.endpoint": {
+        "interface": values.interface,
+        "id": values.endpoint_id,
+        "next_hop": values.next_hop,
+    },
+    "gateway.check": _REMOTE_CHECK,
+    "appliance": {
+        "name": values.name,
+        "address": values.ipv4_address,
+        "gateways": values.texts,
+        "weight": values.weight,
+        "state": values.appliance_state,
+        "metrics": values.listener,
+    },
 }
-_REPEATED = ("service", "node", "site", "director", "server")
+_REPEATED = (
+    *("service", "node", "site", "director", "server"),
+    *("gateway", "gateway.endpoint", "appliance"),
+)
 _REQUIRED = {
-    "cluster": ("key_file",),
+    "cluster": (),
     "routing": ("method",),
     "service.check": ("type",),
     "service": ("address", "ports"),
@@ -121,6 +151,17 @@ _REQUIRED = {
     "site.check": ("type",),
     "director": ("name", "site", "address"),
     "server": ("name", "site", "address"),
+    "gateway": ("name", "address", "check"),
+    "gateway.endpoint": ("interface", "id"),
+    "gateway.check": ("type",),
+    "appliance": ("name", "address"),
+}
+_ONLY_FOR = {
+    "address": ("tcp", "http", "https"),
+    "port": ("tcp", "http", "https"),
+    "path": ("http", "https"),
+    "host": ("http", "https"),
+    "command": ("command",),
 }
 
 
@@ -137,7 +178,10 @@ class Table:
 
     place: str
     good: dict[str, Any] = field(default_factory=dict)
-    bad: set[str] = field(default_factory=set)
+    bad: set[str] = field(default_factory=set)  # misspelt ones too
+
+    def has(self, key: str) -> bool:
+        return key in self.good or key in self.bad
 
 
 def read_document(path: Path) -> dict[str, Any]:
@@ -190,20 +234,23 @@ class Reader:
 
     def table(self, kind: str, place: str, written: dict[str, object]) -> Table:
         table = Table(place)
-        meant = set()
         for key, value in written.items():
             if key not in _KEYS[kind]:
-                meant.add(self.unknown(place, key, _KEYS[kind]))
+                if (meant := self.unknown(place, key, _KEYS[kind])) and meant not in written:
+                    table.bad.add(meant)
                 continue
             try:
                 table.good[key] = _KEYS[kind][key](value)
             except ValueError as error:
                 table.bad.add(key)
                 self.wrong(table, key, str(error))
-        for key in _REQUIRED[kind]:
-            if key not in written and key not in meant:
-                self.mistakes.append(f"{place}: the key {key!r} is missing; add it")
+        self.require(table, *_REQUIRED[kind])
         return table
+
+    def require(self, table: Table, *keys: str) -> None:
+        for key in keys:
+            if not table.has(key):
+                self.mistakes.append(f"{table.place}: the key {key!r} is missing; add it")
 
     def single(self, kind: str, written: object, place: str | None = None) -> Table:
         place = place or _heading(kind)
@@ -215,21 +262,36 @@ class Reader:
         self.mistakes.append(f"{place}: write it {form}")
         return Table(place, bad=set(_KEYS[kind]))
 
-    def tables(self, kind: str, written: object, *, is_needed: bool = True) -> list[Table]:
-        heading = _heading(kind)
+    def tables(
+        self, kind: str, written: object, *, is_needed: bool = True, of: Table | None = None
+    ) -> list[Table]:
+        heading, within = _heading(kind), f"{of.place}, " if of else ""
         if not written:
             if is_needed:
-                self.mistakes.append(f"there is no {heading}: add at least one")
+                self.mistakes.append(f"{within}there is no {heading}: add at least one")
             return []
         if not isinstance(written, list) or not all(isinstance(item, dict) for item in written):
-            self.mistakes.append(f"{kind}: write each as {heading}, with double brackets")
+            self.mistakes.append(f"{within}{kind}: write each as {heading}, with double brackets")
             return []
         result = []
         for number, item in enumerate(written, 1):
             name = item.get("name")
             label = f" ({name})" if name and isinstance(name, str) and name.isprintable() else ""
-            result.append(self.table(kind, f"{heading} {number}{label}", item))
+            title = within + kind.rpartition(".")[2] if of else heading
+            result.append(self.table(kind, f"{title} {number}{label}", item))
         return result
+
+    def health_check(self, of: str, owner: Table) -> Table | None:
+        if "check" not in owner.good:
+            return None
+        table = self.single(f"{of}.check", owner.good["check"], f"{owner.place}, check")
+        kind = table.good.get("type")
+        if kind == "command":
+            self.require(table, "command")
+        for key, kinds in _ONLY_FOR.items():
+            if key in table.good and kind not in (*kinds, None):
+                self.wrong(table, key, f"a check of type {kind} has none: remove it")
+        return table
 
     def require_unique(self, tables: list[Table], key: str) -> None:
         holders: dict[object, Table] = {}

@@ -51,6 +51,18 @@ def interfaces(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def interface(value: object) -> str:
+    with contextlib.suppress(ValueError):
+        return interfaces(text(value))[0]
+    raise ValueError(f'{show(value)} names no interface: write one as in "eth1"')
+
+
+def texts(value: object) -> tuple[str, ...]:
+    if value == []:
+        raise ValueError("the list is empty: fill it, or leave the key out")
+    return tuple(text(each) for each in (value if isinstance(value, list) else [value]))
+
+
 def whole_number(value: object, least: int, most: int) -> int:
     if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,10}\s*", value):
         value = int(value)
@@ -86,6 +98,32 @@ def seconds(value: object) -> float:
     raise ValueError(f"{show(value)} is not a number of seconds above 0 and up to 3600")
 
 
+def flow_seconds(value: object) -> float:
+    return whole_number(value, 1, 7 * 86400)
+
+
+def max_flows(value: object) -> int:
+    return whole_number(value, 1024, 1 << 24)
+
+
+def endpoint_id(value: object) -> int:
+    """Also as text, since TOML's own numbers end at 2**63."""
+    number = value
+    if isinstance(value, str) and re.fullmatch(r"\s*([0-9]{1,20}|0[xX][0-9a-fA-F]+)\s*", value):
+        number = int(value, 16 if "x" in value.lower() else 10)
+    if type(number) is not int or not 0 <= number < 1 << 64:
+        raise ValueError(f'{show(value)} is no number of 64 bits: write one as in 7 or "0x2f07"')
+    return number
+
+
+def next_hop(value: object) -> str:
+    return _one_of(["sender", "route"], value)
+
+
+def appliance_state(value: object) -> str:
+    return _one_of(["active", "draining"], value)
+
+
 def encapsulation(value: object) -> str:
     return _one_of(HEADER_LENGTHS, value)
 
@@ -110,7 +148,7 @@ def server_state(value: object) -> str:
 
 def weight(value: object) -> int:
     if value == 0 and type(value) is int:
-        raise ValueError('for a server that takes nothing new, write state = "draining"')
+        raise ValueError('for one that takes nothing new, write state = "draining"')
     return whole_number(value, 1, 1000)
 
 
@@ -211,6 +249,12 @@ def address(value: object) -> Address:
             "with no host name, prefix length or port"
         ) from None
     _require_unicast(result, value)
+    return result
+
+
+def ipv4_address(value: object) -> Address:
+    if (result := address(value)).version != 4:
+        raise ValueError(f"{show(value)} is IPv6, but this tunnel runs over IPv4 only")
     return result
 
 

@@ -27,6 +27,11 @@ class Changes:
         return cls(socket.NETLINK_ROUTE, 0x40 | 0x400)
 
     @classmethod
+    def of_routing(cls) -> Self:
+        """Routes, each family's rules, and IPv6's sysctls."""
+        return cls(socket.NETLINK_ROUTE, 0x40 | 0x400 | 0x80 | 1 << 18 | 1 << 24)
+
+    @classmethod
     def of_nftables(cls) -> Self:
         return cls(_NETLINK_NETFILTER, 1 << 6)
 

@@ -16,12 +16,13 @@ from anycastd.datapath.programs import NAMES, TC_HOOKS
 from anycastd.errors import Refusal
 
 
-def ours(ifindex: int, hook: int) -> Program | None:
+def ours(ifindex: int, hook: int, name: str | None = None) -> Program | None:
+    """Without a name, that of homing."""
     try:
         programs = list(libbpf.attached_programs(ifindex, hook))
     except PermissionError:
         raise requirements.not_permitted() from None
-    return next((program for program in programs if program.name == NAMES[hook]), None)
+    return next((each for each in programs if each.name == (name or NAMES[hook])), None)
 
 
 def all_interfaces() -> list[int]:
@@ -47,7 +48,7 @@ def are_on() -> bool:
 
 def attach(program: Program, hook: int, interfaces: Iterable[int]) -> None:
     for ifindex in interfaces:
-        present = ours(ifindex, hook)
+        present = ours(ifindex, hook, program.name)
         if not present or present.id != program.id:
             try:
                 program.attach(ifindex, hook, replacing=present)
@@ -56,9 +57,9 @@ def attach(program: Program, hook: int, interfaces: Iterable[int]) -> None:
                     raise
 
 
-def detach(hook: int, interfaces: Iterable[int]) -> None:
+def detach(hook: int, interfaces: Iterable[int], name: str | None = None) -> None:
     for ifindex in interfaces:
-        if present := ours(ifindex, hook):
+        if present := ours(ifindex, hook, name):
             try:
                 present.detach(ifindex, hook)
             except OSError as error:

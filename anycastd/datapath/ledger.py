@@ -8,6 +8,7 @@ import dataclasses
 import json
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar, Self
 
 from anycastd.datapath.interface import Role
@@ -54,14 +55,18 @@ class Ledger:
         return cls(**record)
 
     def take_over(self, role: Role) -> bool:
-        """Names this process as the daemon. Returns whether its peers will see another node."""
-        if (rival := self.living_daemon()) and rival.pid != os.getpid():
-            raise self.refuse_rival(rival)
+        """Signs it. Returns whether this node's peers will see another node."""
+        self.sign(role.run_dir)
         before, identity = self.identity, [role.config.slots, role.node.slot]
-        self.run_dir = str(role.run_dir)
-        self.process = list(Process.find(os.getpid()) or ())
         self.identity = [*identity, role.gre_keys[0]]
         return bool(before) and before not in ([*identity, key] for key in role.gre_keys)
+
+    def sign(self, run_dir: Path) -> None:
+        """Names this process as the daemon."""
+        if (rival := self.living_daemon()) and rival.pid != os.getpid():
+            raise self.refuse_rival(rival)
+        self.run_dir = str(run_dir)
+        self.process = list(Process.find(os.getpid()) or ())
 
     def living_daemon(self) -> Process | None:
         return daemon if self.process and (daemon := Process(*self.process)).is_alive else None

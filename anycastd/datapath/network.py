@@ -34,6 +34,7 @@ class Interface:
     has_ipv4: bool  # an address
     has_xdp: bool = False  # anybody's program
     is_veth: bool = False
+    mtu: int = 1500
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,7 @@ def survey(local: Address, peers: Iterable[Address]) -> Network:
             for version in {4, local.version}
         }
         holders = [
-            entry["index"]
-            for entry in addresses[local.version]
-            if ip_address(entry.get("IFA_LOCAL") or entry.get("IFA_ADDRESS")) == local
+            entry["index"] for entry in addresses[local.version] if _address_of(entry) == local
         ]
         routes, route_mtus = {}, {}
         for peer in peers:
@@ -100,6 +99,15 @@ def interfaces_with_xdp() -> list[int]:
         return [link["index"] for link in netlink.get_links() if _has_xdp(link)]
 
 
+@netlink_errors_as_os_errors()
+def own_addresses() -> list[tuple[int, Address]]:
+    """Each with its interface's index."""
+    with IPRoute() as netlink:
+        entries = (e for each in SOCKET_FAMILIES.values() for e in netlink.get_addr(family=each))
+        families = SOCKET_FAMILIES.values()
+        return [(e["index"], _address_of(e)) for e in entries if e["family"] in families]
+
+
 def is_local(address: Address) -> bool:
     with IPRoute() as netlink:
         route = _route(netlink, address, None)
@@ -122,6 +130,10 @@ def _route(netlink: IPRoute, destination: Address, source: Address | None) -> An
         return None
 
 
+def _address_of(entry: Any) -> Address:
+    return ip_address(entry.get("IFA_LOCAL") or entry.get("IFA_ADDRESS"))
+
+
 def _has_xdp(link: Any) -> bool:
     return link.get(("IFLA_XDP", "IFLA_XDP_ATTACHED")) not in (None, 0)
 
@@ -136,4 +148,5 @@ def _describe(link: Any, has_ipv4: bool) -> Interface:
         has_ipv4=has_ipv4,
         has_xdp=_has_xdp(link),
         is_veth=link.get(("IFLA_LINKINFO", "IFLA_INFO_KIND")) == "veth",
+        mtu=link.get("IFLA_MTU"),
     )

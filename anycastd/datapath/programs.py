@@ -98,11 +98,11 @@ class Programs:
                 file.reuse(running[name])
             if not self._has_xdp:
                 file.leave_out(NAMES[libbpf.XDP])
-            _load(file)
+            load(file)
             self.by_hook = {hook: file.program(NAMES[hook]) for hook in TC_HOOKS}
             self.xdp = file.program(NAMES[libbpf.XDP]) if self._has_xdp else None
             self.tables = BpfTables(file, role)
-            self.rows = site_maps.RowTables(file)
+            self.rows = site_maps.DirectorTables(file)
             self.ledger = file.map("ledger")
             self._counters = file.map("counters")
             self._relayed = file.map("relayed")
@@ -208,7 +208,7 @@ def _padded(address: Address) -> bytes:
     return address.packed.ljust(16, b"\0")
 
 
-def _load(file: libbpf.ObjectFile) -> None:
+def load(file: libbpf.ObjectFile) -> None:
     try:
         file.load()
     except OSError as error:

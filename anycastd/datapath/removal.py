@@ -38,7 +38,7 @@ def remove_hooks(run_dir: Path) -> bool:
     return _remove_programs(run_dir) or had_device
 
 
-def _stop_daemon(ledger: Ledger, run_dir: Path) -> None:
+def stop_daemon(ledger: Ledger, run_dir: Path) -> None:
     if daemon := ledger.living_daemon():
         if ledger.run_dir != str(run_dir):
             raise ledger.refuse_rival(daemon)
@@ -47,7 +47,7 @@ def _stop_daemon(ledger: Ledger, run_dir: Path) -> None:
 
 def _remove_module_hooks(run_dir: Path) -> None:
     with tcprst.Device() as device:
-        _stop_daemon(Ledger.decode(device.status().note), run_dir)
+        stop_daemon(Ledger.decode(device.status().note), run_dir)
         # Any other homed handshake is the kernel's own, and ends without us.
         device.set_flags(device.status().flags | tcprst.Flag.NO_HOMING)
         if device.status().cookies_outstanding:
@@ -66,7 +66,7 @@ def _remove_programs(run_dir: Path) -> bool:
     if not maps:
         return False
     ledger = Ledger.read(maps["ledger"])
-    _stop_daemon(ledger, run_dir)
+    stop_daemon(ledger, run_dir)
     # A client that has seen a folded ISN needs the ingress hook until its handshake is over.
     hooks.detach(TCX_EGRESS, hooks.all_interfaces())
     _await_handshakes(maps)

@@ -51,7 +51,6 @@ class RowTables:
     def __init__(self, file: libbpf.ObjectFile) -> None:
         self._tables = file.map("tables")
         self._in_use = file.map(".data.in_use")
-        self._answers = file.map(".data.hopped")
         self._current = 0
 
     def swap_in(self, rows: bytes) -> None:
@@ -59,6 +58,12 @@ class RowTables:
         self._tables.put(1 - self._current, rows.ljust(self._tables.value_size, b"\0"))
         self._in_use.put(0, struct.pack("=I", 1 - self._current))
         self._current = 1 - self._current
+
+
+class DirectorTables(RowTables):
+    def __init__(self, file: libbpf.ObjectFile) -> None:
+        super().__init__(file)
+        self._answers = file.map(".data.hopped")
 
     def first_hop_answers(self) -> bytes:
         """By number, a byte that changes with each."""

@@ -6,9 +6,7 @@ from typing import Any
 
 import trio
 
-from anycastd.config import Check
 from anycastd.core.flows import Ends
-from anycastd.core.health import Health
 from anycastd.core.peers import PROBE_INTERVAL
 from anycastd.datapath.bpf import BpfDatapath
 from anycastd.datapath.interface import Datapath, Role
@@ -21,8 +19,6 @@ from peer_sync.streams import Member
 from peer_sync.transport import Responder, Signal
 
 log = logging.getLogger(__name__)
-
-_FIRST_CHECKS_AT_ONCE = 64
 
 
 class _SitePeering(Peering):
@@ -49,7 +45,7 @@ class Duty:
     def __init__(self, role: Role, datapath: Datapath, set_fitness: Callable[[bool], None]) -> None:
         """Outside trio. It leaves a table in the datapath, for which it has checked each server."""
         self._pool, self._datapath = Pool(role), datapath
-        trio.run(_check_newcomers, self._pool)
+        trio.run(checks.check_newcomers, self._pool.healths)
         self._pool.write_to(datapath)
         self._set_fitness = set_fitness
         self._healthy = set(self._pool.servers)  # as last logged
@@ -79,7 +75,7 @@ class Duty:
     async def prepare(self, role: Role) -> Pool:
         """For another file. Changes nothing."""
         pool = await trio.to_thread.run_sync(Pool, role, self._pool)
-        await _check_newcomers(pool)
+        await checks.check_newcomers(pool.healths)
         return pool
 
     def take(self, pool: Pool, datapath: Datapath) -> None:
@@ -90,9 +86,8 @@ class Duty:
     async def serve(self) -> None:
         while True:
             async with trio.open_nursery() as nursery:
-                self._serving, healths = nursery.cancel_scope, self._pool.healths
-                for index, (check, health) in enumerate(healths.items()):
-                    nursery.start_soon(self._watch, check, health, index / len(healths))
+                self._serving = nursery.cancel_scope
+                nursery.start_soon(checks.watch_all, self._pool.healths, self._wake.set)
                 nursery.start_soon(self._probe_first_hops, self._pool, self._datapath)
                 while True:
                     self._apply()
@@ -103,10 +98,6 @@ class Duty:
 
     def report(self) -> dict[str, Any]:
         return self._pool.report()
-
-    async def _watch(self, check: Check, health: Health, phase: float) -> None:
-        await trio.sleep(phase * check.interval)  # or all would crowd into one moment
-        await checks.watch(check, health, self._wake.set)
 
     async def _probe_first_hops(self, pool: Pool, datapath: Datapath) -> None:
         assert isinstance(datapath, BpfDatapath)
@@ -151,18 +142,3 @@ class Duty:
             to = f"to {pool.site.standby} while that can serve, and else " * bool(pool.site.standby)
             log.error("No server is healthy, so new connections go %sto unhealthy ones.", to)
         self._healthy, self._was_fit = healthy, pool.is_fit
-
-
-async def _check_newcomers(pool: Pool) -> None:
-    """Their first result is their verdict."""
-    turns = trio.CapacityLimiter(_FIRST_CHECKS_AT_ONCE)
-
-    async def look(check: Check, health: Health) -> None:
-        async with turns:
-            health.note(problem := await checks.try_once(check))
-        health.is_healthy = problem is None
-
-    async with trio.open_nursery() as nursery:
-        for check, health in pool.healths.items():
-            if health.is_healthy is None:
-                nursery.start_soon(look, check, health)

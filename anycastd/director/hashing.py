@@ -91,7 +91,7 @@ def siphash(key: bytes, rows: Words) -> Words:
 
 
 def hash_for_row(key: str, fields: int, ends: Ends, protocol: int) -> int:
-    """Of a packet, as kernel/bpf/rows.h makes it. Its row is `hash * rows >> 32`."""
+    """Of a packet, as kernel/bpf/tables.h makes it. Its row is `hash * rows >> 32`."""
     keys, words = struct.unpack("<10I", keys_for_rows(key)), struct.unpack("<10I", ends.flow)
     pairs = {i: (words[i], words[4 + i]) for i in range(1 if ends.client.version == 4 else 4)}
     pairs[4] = words[8] if fields == 5 else 0, 0 if fields == 2 else protocol

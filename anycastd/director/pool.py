@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from anycastd.config import Check
 from anycastd.core.flows import Ends
-from anycastd.core.health import Health
 from anycastd.core.segment import TCP
 from anycastd.datapath.bpf import BpfDatapath
 from anycastd.datapath.interface import Datapath, Role
 from anycastd.datapath.site_maps import OURSELVES, ROW_DETOUR, ROW_SHIFTED, ROW_UNFIT
 from anycastd.director import hashing
 from anycastd.director.table import Rows, Server, Table
+from anycastd.ops.checks import Healths, healths_for
 
 
 class Pool:
@@ -26,11 +25,7 @@ class Pool:
             name: dataclasses.replace(self.site.check, address=each.address)
             for name, each in self.servers.items()
         }
-        known = before.healths if before else {}
-        self.healths: dict[Check, Health] = {
-            check: known.get(check) or Health(check.rise, check.fall)
-            for check in self.checks.values()
-        }
+        self.healths: Healths = healths_for(self.checks.values(), before.healths if before else {})
         # Whether its hooks answer probes. One that joins has to show that first.
         self.answers: dict[str, bool] = {
             name: name == role.node.name or not before or before.answers.get(name, False)

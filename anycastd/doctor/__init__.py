@@ -22,14 +22,19 @@ def examine(
         status = control.ask(run_dir, "status")
     findings = [_privileges()]
     try:
-        loaded = config.load(config_file)
-        node = loaded.node(name or (status["node"] if status else config.own_name(loaded)))
+        name = name or (status["node"] if status else None)
+        loaded = config.load(config_file, own=config.own_names(name))
+        node = loaded.host(name)
     except Refusal as refusal:
         return [*findings, failed("cluster file", str(refusal), "Mend that first.")], {}
-    patient = Patient(Role(loaded, node, run_dir), status)
     findings += [warning("cluster file", each, "") for each in loaded.warnings] or [
         ok("cluster file", f"It is sound, and this is {node.name}.")
     ]
+    if not isinstance(node, config.Node):
+        from anycastd.doctor import roles
+
+        return [*findings, *roles.look(loaded, node, status)], {}
+    patient = Patient(Role(loaded, node, run_dir), status)
     if findings[0].verdict == "ok":
         findings += _all_of(patient)
     return findings, firewall.rules(patient.role)

@@ -27,13 +27,15 @@ MEANINGS = {
 }
 
 
-async def watch(counters: Callable[[], Mapping[str, int]]) -> None:
+async def watch(
+    counters: Callable[[], Mapping[str, int]], meanings: Mapping[str, str] = MEANINGS
+) -> None:
     logged = dict(counters())
     quiet_until: dict[str, float] = {}
     while True:
         await trio.sleep(_INTERVAL)
         now, values = trio.current_time(), counters()
-        for name, meaning in MEANINGS.items():
+        for name, meaning in meanings.items():
             if values[name] > logged[name] and now >= quiet_until.get(name, now):
                 log.warning("%s (%s rose by %d).", meaning, name, values[name] - logged[name])
                 logged[name], quiet_until[name] = values[name], now + _QUIET

@@ -3,7 +3,7 @@
 import datetime
 import os
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
 import h11
 import trio
@@ -14,6 +14,39 @@ from anycastd.core.services import endpoint
 from anycastd.ops.commands import run_command
 
 _MAX_HEAD = 64 << 10  # bytes of an answer before its body, which is never read
+_FIRST_CHECKS_AT_ONCE = 64
+
+Healths = Mapping[Check, Health]
+
+
+def healths_for(checks: Iterable[Check], known: Healths) -> Healths:
+    """A check that is still the same keeps its verdict."""
+    return {check: known.get(check) or Health(check.rise, check.fall) for check in checks}
+
+
+async def check_newcomers(healths: Healths) -> None:
+    """Their first result is their verdict."""
+    turns = trio.CapacityLimiter(_FIRST_CHECKS_AT_ONCE)
+
+    async def look(check: Check, health: Health) -> None:
+        async with turns:
+            health.note(problem := await try_once(check))
+        health.is_healthy = problem is None
+
+    async with trio.open_nursery() as nursery:
+        for check, health in healths.items():
+            if health.is_healthy is None:
+                nursery.start_soon(look, check, health)
+
+
+async def watch_all(healths: Healths, on_change: Callable[[], None]) -> None:
+    async def watch_one(check: Check, health: Health, phase: float) -> None:
+        await trio.sleep(phase * check.interval)  # or all would crowd into one moment
+        await watch(check, health, on_change)
+
+    async with trio.open_nursery() as nursery:
+        for index, (check, health) in enumerate(healths.items()):
+            nursery.start_soon(watch_one, check, health, index / len(healths))
 
 
 async def watch(check: Check, health: Health, on_change: Callable[[], None]) -> None:

@@ -61,6 +61,14 @@ class _Snapshot(Collector):
             )
             rows = [(s["name"], s["rows"]) for s in pool["servers"]]
             yield _gauge("server_rows", "Of the director's table.", "server", rows)
+        if role := status["gateway"] or status["appliance"]:
+            yield _gauge("problems", "That `status` names.", "", [(len(role["problems"]),)])
+        if gateway := status["gateway"]:
+            rows = [(a["name"], a["healthy"]) for a in gateway["appliances"]]
+            yield _gauge("appliance_healthy", "It passes its check.", "appliance", rows)
+            rows = [(a["name"], a["flows"]) for a in gateway["appliances"]]
+            yield _gauge("appliance_flows", "In the gateway's table.", "appliance", rows)
+            yield _gauge("gateway_max_flows", "The table's size.", "", [(gateway["max_flows"],)])
         for name, value in status["counters"].items():
             yield CounterMetricFamily(f"anycastd_{name}", "See the manual's counters.", value)
 

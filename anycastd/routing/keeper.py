@@ -34,7 +34,7 @@ class Keeper:
     ) -> None:
         self._run_dir = run_dir
         self._record = Record.read(run_dir)
-        self._healths: dict[Check, Health] = {}
+        self._healths: checks.Healths = {}
         self._outcomes: Mapping[Prefix, Outcome] = {}
         self._changed_at = float("-inf")
         self._wake = Signal()
@@ -47,11 +47,7 @@ class Keeper:
     def configure(self, services: tuple[ServiceEntry, ...], routing: Routing | None) -> None:
         """A check that is still the same keeps its verdict."""
         self.routing, self._services = routing, services
-        self._healths = {
-            check: self._healths.get(check) or Health(check.rise, check.fall)
-            for service in services
-            if (check := service.check)
-        }
+        self._healths = checks.healths_for((s.check for s in services if s.check), self._healths)
         self._serving.cancel()
 
     @property

@@ -8,15 +8,7 @@
 #include "outer.h"
 
 #define FIRST_HOP_VNI 7474
-#define SPREADING_PORTS 16384
 #define FLOW_LABELS (1 << 20)
-
-struct udp_header {
-	__be16 source_port;
-	__be16 port;
-	__be16 length;
-	__u16 checksum;
-};
 
 /* UDP's, and then one word of GUE or two of Geneve. */
 struct first_hop_header {

@@ -4,6 +4,7 @@
 
 #include "cluster.h"
 #include "siphash.h"
+#include "wrapping.h"
 
 #define GENEVE_OPTION_WORDS 3
 #define GENEVE_TAG_WORDS 2
@@ -12,7 +13,6 @@
 #define GENEVE_PLAIN 1
 #define GENEVE_OFFERED 2
 #define GENEVE_STORY_SHIFT 2 /* inside a site, the option's type has the story too */
-#define GENEVE_FIRST_PORT 49152
 #define GENEVE_PORTS 16381
 
 /* With UDP's. */

@@ -170,6 +170,9 @@ struct nf_conn {
 
 #pragma clang attribute pop
 
+/* Relocated too: not every kernel has it. */
+enum bpf_adj_room_flags___ours { BPF_F_ADJ_ROOM_DECAP_L4_UDP___ours };
+
 /* Arguments of kfuncs: their layout is the kernel's interface, and is not relocated. */
 struct bpf_tcp_req_attrs {
 	__u32 rcv_tsval;

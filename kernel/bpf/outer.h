@@ -7,8 +7,6 @@
 #include "policy.h"
 #include "rewrite.h"
 
-#define TUNNEL_TTL 64
-
 struct outer {
 	__u32 words[(sizeof(struct ipv6_header) + sizeof(struct geneve_header)) / 4];
 };
@@ -23,20 +21,6 @@ static __always_inline __u8 tunnel_protocol(void)
 	return settings.sends_geneve ? PROTOCOL_UDP : PROTOCOL_GRE;
 }
 
-/*
- * A super-packet and our headers can be too long for the field. It then holds 0, as in the kernel's
- * own BIG TCP, and segmentation writes the real lengths before the packet leaves.
- */
-static __always_inline __be16 length_field(__u32 length)
-{
-	return length > 0xffff ? 0 : bpf_htons(length);
-}
-
-static __always_inline __u32 halves_added(__u32 word)
-{
-	return (word >> 16) + (word & 0xffff);
-}
-
 /* Returns where it ends. `low_bits` go into the source address; `label` is IPv6's. */
 static __always_inline void *make_ip_header_from(void *to, const volatile struct address *source,
 						 __u32 low_bits, __u32 label, const struct peer *peer,
@@ -46,20 +30,8 @@ static __always_inline void *make_ip_header_from(void *to, const volatile struct
 	struct ipv6_header *ipv6 = to;
 
 	if (settings.tunnel_family == IPV4) {
-		struct ipv4_header ip = {
-			.version_length = IPV4 << 4 | sizeof(ip) / 4,
-			.total_length = length_field(sizeof(ip) + payload),
-			.fragment = bpf_htons(IPV4_DONT_FRAGMENT),
-			.ttl = TUNNEL_TTL,
-			.protocol = protocol,
-			.source = source->words[0] | bpf_htonl(low_bits),
-			.destination = peer->address.words[0],
-		};
-
-		ip.checksum = finish_checksum(bpf_htons(ip.version_length << 8) + ip.total_length +
-					      ip.fragment + bpf_htons(ip.ttl << 8 | protocol) +
-					      halves_added(ip.source) + halves_added(ip.destination));
-		*ipv4 = ip;
+		*ipv4 = ipv4_header_for(source->words[0] | bpf_htonl(low_bits), peer->address.words[0],
+					protocol, payload);
 		return ipv4 + 1;
 	}
 	ipv6->version_class_label = bpf_htonl(IPV6 << 28 | label);

@@ -2,30 +2,12 @@
 /* Changing a TCP header, in a way that suits every state of checksum offload. */
 #pragma once
 
+#include "checksums.h"
 #include "options.h"
-
-#define CHECKSUM_NONE 0
-#define CHECKSUM_COMPLETE 2
-#define CHECKSUM_PARTIAL 3
-
-/* Keeps up the sum over the whole packet that some devices pass along. */
-#define store_received(skb, at, value) \
-	bpf_skb_store_bytes(skb, at, value, sizeof(*(value)), BPF_F_RECOMPUTE_CSUM)
-
-static __always_inline int checksum_state(struct __sk_buff *skb)
-{
-	return BPF_CORE_READ_BITFIELD(kernel_skb(skb), ip_summed);
-}
 
 static __always_inline __u32 checksum_offset(const struct segment *seg)
 {
 	return seg->l4 + offsetof(struct tcp_header, checksum);
-}
-
-static __always_inline __u16 finish_checksum(__u32 sum)
-{
-	sum = (sum & 0xffff) + (sum >> 16);
-	return ~(sum + (sum >> 16));
 }
 
 /* The fields must lie at an even offset, as they do in every segment that Linux builds. */

@@ -31,45 +31,16 @@ static __always_inline int drop_faulty(enum fault fault)
 	return drop(fault == TRUNCATED ? DROPPED_TRUNCATED : DROPPED_MALFORMED);
 }
 
-static __always_inline long set_ethertype(struct __sk_buff *skb, __u32 l3, __u32 family)
-{
-	__be16 type = ethertype_of(family);
-
-	return l3 ? bpf_skb_store_bytes(skb, l3 - sizeof(type), &type, sizeof(type), 0) : 0;
-}
-
-/* A super-packet is as big as the segments that it will be cut into. */
-static __always_inline __u32 length_on_wire(struct __sk_buff *skb, const struct segment *seg)
-{
-	__u32 payload = payload_length(seg) + skb->len - seg->end; /* a link's padding goes along */
-
-	if (skb->gso_size && skb->gso_size < payload)
-		payload = skb->gso_size;
-	return seg->l4 - seg->l3 + seg->header_length + payload;
-}
-
 static __always_inline bool is_too_big_for(struct __sk_buff *skb, const struct segment *seg,
 					   const struct peer *peer)
 {
 	return tunnel_overhead() + length_on_wire(skb, seg) > peer->mtu;
 }
 
-/* A redirect wants one, whatever is in it. */
-static __always_inline long ensure_ethernet_header(struct __sk_buff *skb, __u32 l3)
-{
-	return l3 ? 0 : bpf_skb_change_head(skb, ETHERNET_LEN, 0);
-}
-
 static __always_inline int redirect_to(struct __sk_buff *skb, __u32 l3, __u32 ifindex)
 {
 	return ensure_ethernet_header(skb, l3) ? drop(DROPPED_KERNEL_ERROR) :
 						 bpf_redirect_neigh(ifindex, NULL, 0, 0);
-}
-
-/* A packet out of the tunnel may keep this mark, and the kernel will not be told of a second one. */
-static __always_inline bool counts_as_wrapped(struct __sk_buff *skb)
-{
-	return BPF_CORE_READ_BITFIELD(kernel_skb(skb), encapsulation);
 }
 
 /* What the kernel must know if it, or a device, is yet to cut the packet up or sum it. */
@@ -86,13 +57,6 @@ static __always_inline __u64 encapsulation_flags(struct __sk_buff *skb, const st
 						 BPF_F_ADJ_ROOM_ENCAP_L3_IPV6);
 }
 
-static __always_inline long shrink_to(struct __sk_buff *skb, __u32 removed, __u32 family)
-{
-	return bpf_skb_adjust_room(skb, -removed, BPF_ADJ_ROOM_MAC,
-				   BPF_F_ADJ_ROOM_FIXED_GSO |
-					   (family == IPV4 ? ADJ_ROOM_DECAP_IPV4 : ADJ_ROOM_DECAP_IPV6));
-}
-
 /* What the kernel still knows of a super-packet's last tunnel holds for another of the same kind. */
 static __always_inline bool can_be_wrapped(struct __sk_buff *skb, const struct segment *seg,
 					   __u8 protocol)
@@ -103,14 +67,10 @@ static __always_inline bool can_be_wrapped(struct __sk_buff *skb, const struct s
 static __always_inline long make_outer_room(struct __sk_buff *skb, const struct segment *seg, __u32 length,
 					    __u8 protocol)
 {
-	__u32 spare = sizeof(struct ipv6_header);
-
 	if (!is_in_site() || !counts_as_wrapped(skb))
 		return bpf_skb_adjust_room(skb, length, BPF_ADJ_ROOM_MAC,
 					   encapsulation_flags(skb, seg, protocol));
-	/* Only shrinking can still change the family that the kernel takes it for. */
-	return bpf_skb_adjust_room(skb, length + spare, BPF_ADJ_ROOM_MAC, BPF_F_ADJ_ROOM_FIXED_GSO) ?:
-		       shrink_to(skb, spare, settings.tunnel_family);
+	return grow_wrapped(skb, length, settings.tunnel_family);
 }
 
 static __noinline int send_to_peer(struct __sk_buff *skb, const struct segment *seg,

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from netns_lab import servers
 from netns_lab.bench.method import Plan
-from netns_lab.host import LabError
+from netns_lab.host import Host, LabError
 from netns_lab.product import Cluster
 from netns_lab.topology import SOCKET_FAMILY, UPLINK, VIP, Lab
 
@@ -55,11 +55,18 @@ listen bench
 """
 
 
-class Course:
-    """Starts as stock Linux, unsplit. Each of the methods that follow `__init__` changes that."""
+class Way:
+    """To a listener on the VIP's BARE_PORT."""
 
     def __init__(self, lab: Lab, plan: Plan, listener: socket.socket) -> None:
         self.lab, self.family, self.listener = lab, plan.family, listener
+
+
+class Course(Way):
+    """Starts as stock Linux, unsplit. Each of the methods that follow `__init__` changes that."""
+
+    def __init__(self, lab: Lab, plan: Plan, listener: socket.socket) -> None:
+        super().__init__(lab, plan, listener)
         self.owner, self.wrong = lab.nodes
         self._setup = plan.setup
         self._cluster: Cluster | None = None
@@ -137,7 +144,10 @@ class Course:
 def course(plan: Plan) -> Iterator[Course]:
     with Lab(replace(plan.setup.layout, nodes=2)) as lab:
         servers.start_nginx(lab)
-        with lab.nodes[0].entered():
-            listener = socket.create_server(("", BARE_PORT), family=SOCKET_FAMILY[plan.family])
-        with listener:
+        with listen(lab.nodes[0], plan) as listener:
             yield Course(lab, plan, listener)
+
+
+def listen(host: Host, plan: Plan) -> socket.socket:
+    with host.entered():
+        return socket.create_server(("", BARE_PORT), family=SOCKET_FAMILY[plan.family])

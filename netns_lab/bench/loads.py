@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from netns_lab import servers
-from netns_lab.bench.courses import BARE_PORT, Course
+from netns_lab.bench.courses import BARE_PORT, Course, Way
 from netns_lab.host import LabError
 from netns_lab.scale import patience, scaled
 from netns_lab.topology import SOCKET_FAMILY, VIP
@@ -29,13 +29,13 @@ _REQUEST, _RESPONSE = bytes(100), bytes(1000)
 _PATIENCE = int(patience(20))  # seconds
 
 
-def download(course: Course) -> float:
+def download(course: Way) -> float:
     """Seconds for each byte."""
     with _connection(course) as (client, server):
         return _pump(server, client) / BULK
 
 
-def upload(course: Course) -> float:
+def upload(course: Way) -> float:
     with _connection(course) as (client, server):
         return _pump(client, server) / BULK
 
@@ -59,7 +59,7 @@ def _curl(course: Course, direction: str, *arguments: str | Path) -> float:
     return (ended - began) / BULK
 
 
-def bare_connections(course: Course) -> float:
+def bare_connections(course: Way) -> float:
     """Seconds for each, with one request and one response."""
     family, address, listener = SOCKET_FAMILY[course.family], _address(course), course.listener
     _limit_waits(listener)  # and so those of the sockets that it makes
@@ -89,7 +89,7 @@ def http_connections(course: Course) -> float:
     return 1 / float(rate[1])
 
 
-def round_trips(course: Course) -> list[float]:
+def round_trips(course: Way) -> list[float]:
     """The seconds that each took, in ascending order."""
     times, clock = [], time.perf_counter
     with _connection(course) as (client, server):
@@ -103,7 +103,7 @@ def round_trips(course: Course) -> list[float]:
     return sorted(times)
 
 
-def _address(course: Course) -> tuple[str, int]:
+def _address(course: Way) -> tuple[str, int]:
     return VIP[course.family], BARE_PORT
 
 
@@ -113,7 +113,7 @@ def _limit_waits(end: socket.socket) -> None:
 
 
 @contextlib.contextmanager
-def _connection(course: Course) -> Iterator[tuple[socket.socket, socket.socket]]:
+def _connection(course: Way) -> Iterator[tuple[socket.socket, socket.socket]]:
     with course.lab.client.entered():
         client = socket.socket(SOCKET_FAMILY[course.family])
     with client:

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from netns_lab import scale
-from netns_lab.bench import chart, daemons, director, paths, programs, queued, tables
+from netns_lab.bench import chart, daemons, director, gateway, paths, programs, queued, tables
 from netns_lab.bench.method import Plan, Section, on_one_cpu, rounded
 from netns_lab.host import LabError, tool
 from netns_lab.product import Cluster
@@ -26,14 +26,16 @@ _PARTS: Mapping[str, Callable[[Plan], Iterator[Section]]] = {
     "growth": programs.growth,
     "director": director.costs,
     "tables": tables.against_a_ring,
+    "gateway": gateway.against_forwarding,
     "queue": queued.against_a_plain_loop,
     "idle": daemons.idle,
     "cluster": daemons.large_cluster,
 }
-_ONLY_ON_BPF = ("packet", "growth", "director")
+_ONLY_ON_BPF = ("packet", "growth", "director", "gateway")
 _TOOLS = {
     "paths": ("nginx", "curl", "ab"),
     "rivals": ("nginx", "haproxy"),
+    "gateway": ("nginx",),
     "cluster": ("nginx", "curl"),
 }
 

@@ -6,12 +6,14 @@ The same story must fail in a control and hold with the product.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from netns_lab.product import PORTS
+from netns_lab.inspection import HOSTS, Inspection
+from netns_lab.product import PORTS, Cluster
 from netns_lab.scenarios import (
     applications,
     chaos,
     dead,
     hosts,
+    inspection,
     junk,
     lasting,
     networks,
@@ -33,7 +35,8 @@ class Scenario:
     control_has_hooks: bool = False
     # The others check for the announcements, asks and resets of `sequence`.
     takes_strategies: bool = False
-    hosts: Sequence[str] = ()  # of sites, in place of the plain nodes
+    hosts: Sequence[str] = ()  # in place of the plain nodes
+    cluster: type[Cluster] | None = None  # for hosts that are neither nodes nor of sites
 
     @property
     def summary(self) -> str:
@@ -72,5 +75,6 @@ SCENARIOS = {
         Scenario(sites.site_split_path, slots=256, hosts=sites.TWO_SITES),
         Scenario(sites.pool_change, hosts=sites.ONE_SITE),
         Scenario(sites.director_failover, hosts=sites.WITH_STANDBY),
+        Scenario(inspection.gateway_appliance, hosts=HOSTS, cluster=Inspection),
     )
 }

@@ -29,7 +29,7 @@ def test_servers_have_only_their_own_directors_for_peers(tmp_path):
     both = cluster.node("both")
     assert (both.slot, both.directs, both.serves, both.weight) == (2, True, True, 2)
     assert [(s.check.port, s.check.interval) for s in cluster.sites] == [(80, 0.25), (80, 0.1)]
-    plan = display.range_plan(cluster)
+    plan = display.plan(cluster)
     assert all(each in plan for each in ("tokyo, with 2.5%", "1 active, 1 filling", "UDP 53"))
 
 

@@ -1,0 +1,128 @@
+"""Gateways, their endpoints and appliances: what holds between them."""
+
+from ipaddress import ip_address, ip_network
+from typing import Any
+
+from anycastd.config import values
+from anycastd.config.model import Appliance, Endpoint, Gateway
+from anycastd.config.pacing import paced, settle_port
+from anycastd.config.tables import Reader, Table
+from anycastd.core.services import Prefix
+
+MOST = 1000  # endpoints of a gateway, appliances, gateways, and prefixes that an appliance accepts
+
+_NESTED = ("endpoint", "check")
+
+
+class Inspection:
+    """Notes its mistakes as it is made."""
+
+    def __init__(self, reader: Reader, document: dict[str, Any], nodes: list[Table]) -> None:
+        self._reader = reader
+        self._gateways, self._appliances = (
+            reader.tables(kind, document.get(kind), is_needed=False)
+            for kind in ("gateway", "appliance")
+        )
+        self.hosts = self._gateways + self._appliances
+        before = len(reader.mistakes)
+        for key in ("name", "address"):
+            reader.require_unique(self.hosts, key)
+        self._keep_apart(nodes)
+        self._checks = [reader.health_check("gateway", each) for each in self._gateways]
+        for check in self._checks:
+            settle_port(reader, check)
+        self._endpoints = [self._read_endpoints(each) for each in self._gateways]
+        for kind, tables in (("gateways", self._gateways), ("appliances", self._appliances)):
+            if len(tables) > MOST:
+                reader.mistakes.append(f"there are {len(tables)} {kind}, over the limit of {MOST}")
+                return
+        for appliance in self._appliances:
+            appliance.good["gateways"] = self._accepted_by(appliance)
+        if len(reader.mistakes) == before and not any(each.bad for each in self.hosts):
+            for gateway in self._gateways:
+                self._check_pool(gateway)
+
+    def build_gateways(self) -> tuple[Gateway, ...]:
+        """Of a file without mistakes."""
+        return tuple(
+            Gateway(
+                **{key: value for key, value in table.good.items() if key not in _NESTED},
+                endpoints=tuple(Endpoint(**each.good) for each in endpoints),
+                check=paced(
+                    self._reader,
+                    {"address": ip_address(0), **check.good},
+                    len(self._pool_of(table)),
+                    f"Gateway {table.good['name']} has too many appliances",
+                ),
+            )
+            for table, endpoints, check in zip(
+                self._gateways, self._endpoints, self._checks, strict=True
+            )
+            if check
+        )
+
+    def build_appliances(self) -> tuple[Appliance, ...]:
+        return tuple(Appliance(**each.good) for each in self._appliances)
+
+    def _keep_apart(self, nodes: list[Table]) -> None:
+        """A node's hooks could tunnel a packet away before a gateway's had it inspected."""
+        by_name = {each.good["name"]: each for each in nodes if "name" in each.good}
+        for host in self.hosts:
+            if node := by_name.get(host.good.get("name")):
+                problem = f"{node.place} has the same; give it a host or a namespace of its own"
+                self._reader.wrong(host, "name", problem)
+
+    def _read_endpoints(self, gateway: Table) -> list[Table]:
+        reader, is_misspelt = self._reader, "endpoint" in gateway.bad
+        written = gateway.good.get("endpoint")
+        endpoints = reader.tables(
+            "gateway.endpoint", written, is_needed=not is_misspelt, of=gateway
+        )
+        for key in ("interface", "id"):
+            reader.require_unique(endpoints, key)
+        if len(endpoints) > MOST:
+            reader.wrong(gateway, "endpoint", f"{len(endpoints)} are over the limit of {MOST}")
+        return endpoints
+
+    def _accepted_by(self, appliance: Table) -> tuple[Prefix, ...]:
+        addresses = {each.good.get("name"): each.good.get("address") for each in self._gateways}
+        if not addresses and not appliance.has("gateways"):
+            self._reader.mistakes.append(
+                f"{appliance.place} has no gateway: add a [[gateway]], or list addresses or "
+                'prefixes, as in gateways = ["10.0.1.0/24"]'
+            )
+        accepted = []
+        for each in appliance.good.get("gateways", addresses):
+            try:
+                if each not in addresses:
+                    accepted.append(_ipv4_prefix(each))
+                elif address := addresses[each]:
+                    accepted.append(ip_network(address))
+            except ValueError as error:
+                self._reader.wrong(appliance, "gateways", str(error))
+        if len(accepted) > MOST:
+            self._reader.wrong(appliance, "gateways", f"there are over {MOST}: write prefixes")
+        return tuple(accepted)
+
+    def _pool_of(self, gateway: Table) -> list[Table]:
+        address = gateway.good["address"]
+        return [a for a in self._appliances if any(address in p for p in a.good["gateways"])]
+
+    def _check_pool(self, gateway: Table) -> None:
+        if "address" not in gateway.good:
+            return
+        states = {each.good.get("state") for each in self._pool_of(gateway)}
+        if not states:
+            problem = "no [[appliance]] accepts it; add one, or name it in one's `gateways`"
+            self._reader.mistakes.append(f"{gateway.place}: {problem}")
+        elif states == {"draining"}:
+            problem = "all its appliances are draining; leave one active"
+            self._reader.mistakes.append(f"{gateway.place}: {problem}")
+
+
+def _ipv4_prefix(written: str) -> Prefix:
+    if not written[0].isdigit() and ":" not in written:
+        raise ValueError(f"there is no gateway {written!r}: write a name, an address or a prefix")
+    if (prefix := values.prefix(written)).version != 4:
+        raise ValueError(f"{written!r} is IPv6, but this tunnel runs over IPv4 only")
+    return prefix

@@ -1,0 +1,182 @@
+"""`anycastd run`: the roles of this host, and what they share: signals, control and metrics."""
+
+import contextlib
+import logging
+import resource
+import signal
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from anycastd import config
+from anycastd.config import Config, Node
+from anycastd.core.services import Address
+from anycastd.datapath import network, requirements
+from anycastd.errors import Refusal
+from anycastd.gateway import presence
+from anycastd.node import NodePart
+from anycastd.ops import control_server, rundir
+from anycastd.ops.scrapes import Scrapes
+from anycastd.ops.systemd import Notifier
+from anycastd.part import Part
+
+log = logging.getLogger(__name__)
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ONLY_FOR_NODES = ("drain", "undrain", "census", "flows", "explain", "survey")
+# Every host has every field, so that one script can read all.
+_BLANK_STATUS: Mapping[str, Any] = {
+    **dict.fromkeys(("slot", "site", "datapath", "encapsulation", "tunnel_mtu", "drain")),
+    **dict.fromkeys(("pool", "gateway", "appliance")),
+    **dict.fromkeys(("interfaces", "xdp_interfaces", "peers", "relayed", "services", "routes"), ()),
+    **dict.fromkeys(("announced", "learned", "claims"), 0),
+    "ready": True,
+    "synced": True,
+    "observing": False,
+}
+
+Fields = Mapping[str, Any]
+
+
+@network.netlink_errors_as_os_errors()
+def run(
+    config_file: Path, name: str | None, datapath_name: str, run_dir: Path, *, observes: bool
+) -> None:
+    # A stop waits until the hooks are wholly on or wholly off again.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    cluster = config.load(config_file, own=config.own_names(name))
+    name = cluster.host(name).name
+    requirements.require_privileges()
+
+    # Two streams for each peer, and those that have yet to greet.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+    with rundir.claim(run_dir) as claim, contextlib.ExitStack() as resources:
+        host = cluster.host(name)
+        presence.require_none_but(_kind_of(cluster, name))
+        parts: list[Part] = []
+        if isinstance(host, Node):
+            parts.append(NodePart(cluster, name, datapath_name, run_dir, observes, resources))
+        elif observes or datapath_name not in ("auto", "bpf"):
+            raise Refusal(f"{name} is no node: leave out --observe and --datapath.")
+        else:
+            from anycastd.gateway import part_for
+
+            parts.append(part_for(cluster, name, run_dir, resources))
+        control = resources.enter_context(control_server.listening(run_dir))
+        scrapes = Scrapes(_metrics_of(cluster, name))
+        for part in parts:
+            part.install()
+        claim.sign(network.namespace_cookie())
+        trio.run(_Daemon(config_file.absolute(), cluster, name, parts, scrapes).serve, control)
+
+
+def _kind_of(cluster: Config, name: str) -> str:
+    return type(cluster.host(name)).__name__.lower()
+
+
+def _metrics_of(cluster: Config, name: str) -> tuple[Address, int] | None:
+    return cluster.host(name).metrics or cluster.metrics
+
+
+class _Daemon:
+    def __init__(
+        self, config_file: Path, cluster: Config, name: str, parts: Sequence[Part], scrapes: Scrapes
+    ) -> None:
+        """At most one part has hooks, and it is the last."""
+        self._config_file = config_file
+        self._config = cluster
+        self._name = name
+        self._parts = parts
+        self._scrapes = scrapes
+        self._notifier = Notifier()
+        self._reloading = trio.Lock()
+        self._reload_error: str | None = None
+        self._is_leaving = False
+
+    async def serve(self, control: socket.socket) -> None:
+        commands = {
+            **dict.fromkeys(_ONLY_FOR_NODES, self._refuse),
+            **{name: each for part in self._parts for name, each in part.commands.items()},
+            "status": self._status,
+            "leave": self._leave,
+            "reload": self._reload,
+        }
+        with trio.open_signal_receiver(*_SIGNALS) as signals:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(control_server.serve, control, commands)
+                nursery.start_soon(self._scrapes.serve, self._report)
+                nursery.start_soon(self._notifier.feed_watchdog)
+                for part in self._parts:
+                    nursery.start_soon(part.serve)
+                    log.info("%s", part.readiness())
+                self._notifier.tell("READY=1")
+                while await anext(signals) == signal.SIGHUP:
+                    with contextlib.suppress(Refusal):  # which is logged
+                        await self._reload({})
+                self._notifier.tell("STOPPING=1")
+                await self._reloading.acquire()
+                for part in self._parts if self._is_leaving else ():
+                    await part.leave()
+                nursery.cancel_scope.cancel()
+        if self._is_leaving:
+            log.info("Stopped by `anycastd teardown`.")
+        else:
+            stay = " The hooks stay on until `anycastd teardown`."
+            log.info("Stopped.%s", stay * self._parts[-1].has_hooks)
+
+    def _report(self) -> dict[str, Any]:
+        status = {"node": self._name, **_BLANK_STATUS, "reload_error": self._reload_error}
+        counters: dict[str, int] = {}
+        for part in self._parts:
+            status |= part.report()
+            counters = status.pop("counters") | counters
+        return status | {"counters": counters}
+
+    async def _status(self, _: Fields) -> Fields:
+        return self._report()
+
+    async def _refuse(self, _: Fields) -> Fields:
+        hint = ' To drain an appliance, give it state = "draining", and reload its gateways.'
+        raise Refusal(
+            f"That is only for nodes, and {self._name} is none."
+            + hint * bool(self._config.appliances)
+        )
+
+    async def _leave(self, _: Fields) -> Fields:
+        """`teardown` is about to stop us, and the hooks will not stay."""
+        self._is_leaving = True
+        return {}
+
+    async def _reload(self, _: Fields) -> Fields:
+        async with self._reloading:
+            try:
+                changes = await self._apply_file()
+            except (Refusal, OSError) as error:
+                self._reload_error = str(error)
+                log.error("The reload is refused, and the old file still holds. %s", error)
+                raise Refusal(f"{error}\nThe daemon carries on with the old file.") from None
+            self._reload_error = None
+            log.info("Reloaded %s: %s.", self._config_file, "; ".join(changes) or "no change")
+            return {"changes": changes, "warnings": self._config.warnings}
+
+    async def _apply_file(self) -> list[str]:
+        old, name = self._config, self._name
+        new = await trio.to_thread.run_sync(lambda: config.load(self._config_file, own=[name]))
+        if _kind_of(new, name) != _kind_of(old, name):
+            raise Refusal("This host has another role now, which takes a teardown.")
+        await self._scrapes.move_to(_metrics_of(new, name))
+        try:
+            async with contextlib.AsyncExitStack() as changes:
+                for part in self._parts:
+                    await changes.enter_async_context(part.changing(new))
+        except (Refusal, OSError):
+            await self._scrapes.move_to(_metrics_of(old, name))
+            raise
+        self._config = new
+        return config.differences(old, new)

@@ -1,0 +1,77 @@
+"""An appliance's end of the tunnel; see kernel/bpf/appliance.bpf.c."""
+
+import secrets
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import trio
+
+from anycastd.config import Appliance, Config
+from anycastd.datapath import hooks, libbpf, network
+from anycastd.gateway import devices
+from anycastd.gateway.hooked import HookedPart, Loaded
+
+_SETTINGS = struct.Struct("=8s4s6s6x")
+_PREFIX = struct.Struct("=I4s")
+
+
+def problems() -> list[str]:
+    # We do not turn it on: the host would drop the routes that it has from router advertisements.
+    problem = (
+        "This host forwards no IPv6, so such packets are dropped: "
+        "set net.ipv6.conf.all.forwarding to 1."
+    )
+    return [] if devices.forwards(6) else [problem]
+
+
+class AppliancePrograms(Loaded):
+    kind = "appliance"
+    counter_names = (
+        "received",
+        "returned",
+        "dropped_stranger",
+        "dropped_malformed",
+        "dropped_unroutable",
+        "dropped_forgotten",
+        "dropped_kernel_error",
+    )
+
+    def __init__(self, appliance: Appliance) -> None:
+        self.appliance = appliance
+        super().__init__(appliance.name, appliance.address, ())
+
+    def problems(self, found: network.Network) -> list[str]:
+        return problems()
+
+    def _shape(self, file: libbpf.ObjectFile, running: Mapping[str, libbpf.Map]) -> Sequence[str]:
+        entrance = bytes.fromhex(devices.PASSAGE.entrance.address.replace(":", ""))
+        settings = _SETTINGS.pack(secrets.token_bytes(8), self.address.packed, entrance)
+        file.preset(".rodata.settings", settings)
+        return ["receipts"]
+
+    def _fetch(self, file: libbpf.ObjectFile) -> None:
+        self._egress = file.program("anycastd_close")
+        for prefix in self.appliance.gateways:
+            key = _PREFIX.pack(prefix.prefixlen, prefix.network_address.packed)
+            file.map("gateways").put(key, b"\1")
+
+    def _follow(self, found: network.Network, exit_index: int) -> None:
+        hooks.attach(self._egress, libbpf.TCX_EGRESS, [exit_index])
+
+
+class AppliancePart(HookedPart[AppliancePrograms]):
+    kind = "appliance"
+    _alarms = {  # noqa: RUF012
+        "appliance_dropped_stranger": "Geneve comes from a host that is not in `gateways`",
+        "appliance_dropped_unroutable": "Packets are for this host itself, or cannot be forwarded",
+        "appliance_dropped_forgotten": "Packets come out of the firewall without their headers",
+    }
+
+    async def _load(self, cluster: Config, before: AppliancePrograms | None) -> AppliancePrograms:
+        appliance = cluster.host(self._name)
+        assert isinstance(appliance, Appliance)
+        return await trio.to_thread.run_sync(AppliancePrograms, appliance)
+
+    def _describe(self) -> dict[str, Any]:
+        return {"gateways": [str(each) for each in self._loaded.appliance.gateways]}

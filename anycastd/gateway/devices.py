@@ -1,0 +1,170 @@
+"""The veth pair that each role needs, and the routes that lead through an appliance's.
+
+Each function changes only what is not yet as wanted: the daemon hears of every change, and would
+never come to rest.
+"""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import socket
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pyroute2 import IPRoute, NetlinkError
+
+from anycastd.datapath import network
+from anycastd.errors import Refusal
+
+RULE_PRIORITY = 1  # before any of the operator's, which could lead a packet out of the host
+
+_MTU = 65535
+_IFF_UP, _IFF_NOARP = 0x1, 0x80
+_SIOCETHTOOL, _SET_TX_CHECKSUM = 0x8946, 0x17
+_ONLINK = 4
+# Nobody has these. Without a next hop, each destination would take room in the neighbour table.
+_NEXT_HOPS = {4: "169.254.74.73", 6: "fe80::7473"}
+_SYSCTLS = Path("/proc/sys/net")
+
+
+class End(NamedTuple):
+    name: str
+    address: str  # by which we know it for ours
+    table: int = 0  # that routes what arrives here to the other end
+
+
+class Pair(NamedTuple):
+    entrance: End
+    exit: End
+
+
+CUTTER = Pair(End("inspect-whole", "02:74:73:00:00:03"), End("inspect-cut", "02:74:73:00:00:04"))
+# The exit's table serves only rp_filter, which asks for the way back.
+PASSAGE = Pair(
+    End("inspect-in", "02:74:73:00:00:01", 7474), End("inspect-out", "02:74:73:00:00:02", 7475)
+)
+
+
+def forwards(version: int) -> bool:
+    return version in _versions() and bool(int(_sysctl(version, "all", "forwarding").read_text()))
+
+
+@network.netlink_errors_as_os_errors()
+def require_free(pair: Pair) -> None:
+    with IPRoute() as netlink:
+        for end in pair:
+            if (link := _find(netlink, end)) and link.get("IFLA_ADDRESS") != end.address:
+                raise Refusal(f"This host has an interface {end.name} of its own: rename that.")
+
+
+@network.netlink_errors_as_os_errors()
+def keep(pair: Pair) -> tuple[int, int]:
+    """Returns the ends' indexes."""
+    with IPRoute() as netlink:
+        if not all(_find(netlink, end) for end in pair):
+            _create(netlink, pair)
+        links = [_find(netlink, end) for end in pair]
+        if not all(links):
+            raise OSError(errno.ENODEV, f"{pair.entrance.name} has just been deleted")
+        for end, link in zip(pair, links, strict=True):
+            _tune(end)
+            if ~link["flags"] & (_IFF_UP | _IFF_NOARP):
+                flags = _IFF_UP | _IFF_NOARP
+                netlink.link("set", index=link["index"], flags=flags, mask=flags)
+        for end, other in zip(pair, reversed(links), strict=True):
+            if end.table:
+                _route(netlink, end, other["index"])
+        return links[0]["index"], links[1]["index"]
+
+
+@network.netlink_errors_as_os_errors()
+def remove(pair: Pair) -> bool:
+    """Returns whether there was anything. Routes go with their device."""
+    found = False
+    with IPRoute() as netlink:
+        for end in pair:
+            for version in _versions() if end.table else ():
+                if _has_rule(netlink, end, version):
+                    netlink.rule("del", **_rule(end, version))
+                    found = True
+            if (link := _find(netlink, end)) and link.get("IFLA_ADDRESS") == end.address:
+                netlink.link("del", index=link["index"])
+                found = True
+    return found
+
+
+def _find(netlink: IPRoute, end: End) -> Any:
+    with _unless(errno.ENODEV):
+        return netlink.link("get", ifname=end.name)[0]
+    return None
+
+
+def _create(netlink: IPRoute, pair: Pair) -> None:
+    near, far = ({"ifname": end.name, "address": end.address, "mtu": _MTU} for end in pair)
+    netlink.link("add", kind="veth", peer=far, **near)
+    if pair is CUTTER:
+        netlink.link("set", index=_find(netlink, pair.entrance)["index"], gso_max_segs=1)
+        request = (ctypes.c_uint32 * 2)(_SET_TX_CHECKSUM, 0)
+        argument = struct.pack("16sP16x", pair.entrance.name.encode(), ctypes.addressof(request))
+        with socket.socket() as handle:
+            fcntl.ioctl(handle, _SIOCETHTOOL, argument)
+
+
+def _tune(end: End) -> None:
+    wanted = {(6, "disable_ipv6"): int(not end.table), (6, "addr_gen_mode"): 1}
+    if end.table:  # a client may have an address that this host has too
+        wanted |= {(4, "forwarding"): 1, (4, "accept_local"): 1}
+    for (version, name), value in wanted.items():
+        path = _sysctl(version, end.name, name)
+        if version in _versions() and int(path.read_text()) != value:
+            path.write_text(str(value))
+
+
+def _route(netlink: IPRoute, end: End, towards: int) -> None:
+    for version in _versions():
+        family = network.SOCKET_FAMILIES[version]
+        with _unless(errno.EEXIST):
+            netlink.route(
+                "add",
+                family=family,
+                dst_len=0,
+                table=end.table,
+                oif=towards,
+                gateway=_NEXT_HOPS[version],
+                flags=_ONLINK * (version == 4),
+            )
+        if not _has_rule(netlink, end, version):
+            netlink.rule("add", **_rule(end, version))
+
+
+def _rule(end: End, version: int) -> dict[str, object]:
+    family = network.SOCKET_FAMILIES[version]
+    return {"family": family, "priority": RULE_PRIORITY, "iifname": end.name, "table": end.table}
+
+
+def _has_rule(netlink: IPRoute, end: End, version: int) -> bool:
+    return any(
+        (rule.get("FRA_IIFNAME"), rule.get("FRA_TABLE")) == (end.name, end.table)
+        for rule in netlink.get_rules(family=network.SOCKET_FAMILIES[version])
+        if rule["family"] == network.SOCKET_FAMILIES[version]
+    )
+
+
+def _versions() -> tuple[int, ...]:
+    return (4, 6) if (_SYSCTLS / "ipv6").exists() else (4,)
+
+
+def _sysctl(version: int, interface: str, name: str) -> Path:
+    return _SYSCTLS / f"ipv{version}/conf" / interface / name
+
+
+@contextlib.contextmanager
+def _unless(code: int) -> Iterator[None]:
+    try:
+        yield
+    except NetlinkError as error:
+        if error.code != code:
+            raise

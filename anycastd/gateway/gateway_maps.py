@@ -1,0 +1,166 @@
+"""Loads kernel/bpf/gateway.bpf.c, and keeps its tables."""
+
+import struct
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from ipaddress import ip_address
+
+import numpy as np
+
+from anycastd.config import Appliance, Gateway
+from anycastd.core.services import Address
+from anycastd.datapath import libbpf, network, site_maps
+from anycastd.gateway import devices
+from anycastd.gateway.hooked import Loaded
+from anycastd.gateway.pool import Pool
+
+OVERHEAD = 56  # bytes: IPv4, UDP, Geneve and its two options
+
+_SETTINGS = struct.Struct("=QQ4sI40sI4x")
+_ENDPOINT = struct.Struct("=8sII")
+_APPLIANCE = struct.Struct("=III")
+_OWN_ADDRESS = struct.Struct("=16sII")
+_ENTRY = np.dtype(
+    {
+        "names": ["expires", "appliance"],
+        "formats": ["u8", ">u4"],
+        "offsets": [0, 12],
+        "itemsize": 48,
+    }
+)
+_BATCH = 4096
+
+
+def problems(
+    gateway: Gateway, appliances: Sequence[Appliance], found: network.Network
+) -> list[str]:
+    return [*_of_endpoints(gateway, found), *_of_ways(gateway, appliances, found)]
+
+
+def _of_endpoints(gateway: Gateway, found: network.Network) -> Iterator[str]:
+    interfaces = {each.name: each for each in found.interfaces.values()}
+    for name in (each.interface for each in gateway.endpoints):
+        if name not in interfaces:
+            yield f"The endpoint {name} is not on this host: add it, or correct the file."
+        elif not interfaces[name].hookable:
+            yield f"The endpoint {name} cannot be hooked: name its bridge or bond, if it has one."
+        elif not interfaces[name].up:
+            yield f"The endpoint {name} is down: bring it up."
+
+
+def _of_ways(
+    gateway: Gateway, appliances: Sequence[Appliance], found: network.Network
+) -> Iterator[str]:
+    names = {each.interface for each in gateway.endpoints}
+    largest = max((each.mtu for each in found.interfaces.values() if each.name in names), default=0)
+    for each in appliances:
+        if each.address not in found.routes:
+            yield f"There is no route to {each.name} ({each.address}): add one."
+        elif (mtu := found.route_mtus[each.address]) < largest + OVERHEAD:
+            yield (
+                f"The way to {each.name} takes {mtu} bytes, so no packet over {mtu - OVERHEAD} "
+                f"passes: raise its MTU to {largest + OVERHEAD}, or lower that of the endpoints."
+            )
+
+
+class GatewayPrograms(Loaded):
+    kind = "gateway"
+    counter_names = (
+        "sent",
+        "returned",
+        "flows_begun",
+        "flows_moved",
+        "packets_cut",
+        "too_big_sent",
+        "dropped_too_big",
+        "dropped_no_cookie",
+        "dropped_wrong_cookie",
+        "dropped_unknown_flow",
+        "dropped_stranger",
+        "dropped_malformed",
+        "dropped_no_route",
+        "dropped_kernel_error",
+    )
+
+    def __init__(self, gateway: Gateway, pool: Pool) -> None:
+        """Takes a pool whose every check has a verdict."""
+        self.gateway, self.pool = gateway, pool
+        self._keepers: set[Address] = set()
+        self._found = network.Network({}, True, {}, 0)
+        self._writing = threading.Lock()  # health changes in trio's thread, the network in another
+        addresses = [each.address for each in pool.appliances.values()]
+        super().__init__(gateway.name, gateway.address, addresses)
+        self.write_pool()
+
+    def write_pool(self) -> None:
+        """The rows first, so that a flow that has to leave its appliance finds another."""
+        rows, self._keepers = self.pool.encode()
+        self._rows.swap_in(rows)
+        self._write_appliances()
+
+    def count_flows(self) -> Counter[Address]:
+        """Those that have not expired, by appliance. It walks the whole table."""
+        now, total = time.monotonic_ns(), Counter[Address]()
+        for _, values in self._flows.batches(_BATCH):
+            entries = np.frombuffer(values, _ENTRY)
+            live = np.unique(entries["appliance"][entries["expires"] > now], return_counts=True)
+            total.update({ip_address(int(each)): int(n) for each, n in zip(*live, strict=True)})
+        return total
+
+    def problems(self, found: network.Network) -> list[str]:
+        return problems(self.gateway, list(self.pool.appliances.values()), found)
+
+    def _shape(self, file: libbpf.ObjectFile, running: Mapping[str, libbpf.Map]) -> Sequence[str]:
+        gateway = self.gateway
+        settings = _SETTINGS.pack(
+            *(round(each * 1e9) for each in (gateway.tcp_timeout, gateway.idle_timeout)),
+            gateway.address.packed,
+            site_maps.ROWS["maglev"],
+            site_maps.keys_for_rows(gateway.hash_key),
+            gateway.hash_fields,
+        )
+        file.preset(".rodata.settings", settings)
+        file.resize("tables", 2)
+        file.resize("flows", gateway.max_flows)
+        is_same_size = "flows" in running and running["flows"].max_entries == gateway.max_flows
+        return ["flows", "datagrams"] if is_same_size else []
+
+    def _fetch(self, file: libbpf.ObjectFile) -> None:
+        self._rows = site_maps.RowTables(file)
+        self._flows, self._appliances = file.map("flows"), file.map("appliances")
+        self._by_interface, self._by_id = file.map("by_interface"), file.map("by_id")
+        self._own_addresses = file.map("own_addresses")
+
+    def _follow(self, found: network.Network, exit_index: int) -> None:
+        self._found = found
+        self._write_appliances()
+        ours = {end.name for end in devices.CUTTER}
+        indexes = {e.name: i for i, e in found.interfaces.items() if e.name not in ours}
+        present = {
+            indexes[e.interface]: e for e in self.gateway.endpoints if e.interface in indexes
+        }
+        own = [each for each in network.own_addresses() if each[0] in present]
+        own += [(index, self.address) for index in present.keys() & found.routes.values()]
+        keys = [_OWN_ADDRESS.pack(address.packed, address.version, i) for i, address in own]
+        _make_equal(self._own_addresses, dict.fromkeys(keys, b"\1"))
+        packed = {
+            index: _ENDPOINT.pack(each.id.to_bytes(8), index, each.next_hop == "route")
+            for index, each in present.items()
+        }
+        _make_equal(self._by_id, {value[:8]: value for value in packed.values()})
+        _make_equal(self._by_interface, {struct.pack("=I", i): v for i, v in packed.items()})
+
+    def _write_appliances(self) -> None:
+        with self._writing:
+            found, keepers = self._found, self._keepers
+            for address in (each.address for each in self.pool.appliances.values()):
+                way = found.routes.get(address, 0), found.route_mtus.get(address, 0)
+                self._appliances.put(address.packed, _APPLIANCE.pack(*way, address in keepers))
+
+
+def _make_equal(table: libbpf.Map, wanted: Mapping[bytes, bytes]) -> None:
+    table.delete_all([key for key in table.keys() if key not in wanted])  # noqa: SIM118
+    for key, value in wanted.items():
+        table.put(key, value)

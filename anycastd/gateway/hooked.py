@@ -1,0 +1,211 @@
+"""What a gateway and an appliance have in common: programs that follow the host's network."""
+
+import abc
+import contextlib
+import logging
+import platform
+import struct
+from collections.abc import AsyncIterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import trio
+
+from anycastd.config import Config
+from anycastd.core.services import Address
+from anycastd.datapath import hooks, libbpf, network, programs
+from anycastd.datapath.changes import Changes
+from anycastd.datapath.ledger import Ledger
+from anycastd.errors import Refusal, Unsupported
+from anycastd.gateway import devices, presence
+from anycastd.ops import alarms
+from anycastd.part import Part
+
+log = logging.getLogger(__name__)
+
+# Seconds between two surveys. A host with full BGP tables never stops changing its routes.
+_REST_FOR_ROUTES, _REST_FOR_INTERFACES = 1.0, 0.1
+
+
+class Loaded(abc.ABC):
+    """A role's programs for one cluster file: in the kernel, but not attached."""
+
+    kind: ClassVar[str]
+    counter_names: ClassVar[Sequence[str]]
+
+    def __init__(self, name: str, address: Address, far_ends: Sequence[Address]) -> None:
+        self.name, self.address, self._far_ends = name, address, far_ends
+        if not self.survey().has_local_address:
+            raise Refusal(
+                f"{address}, the address of {self.kind} {name}, is not on this host: check --node."
+            )
+        if not (path := Path(__file__).with_name(f"{self.kind}.bpf.o")).exists():
+            raise Unsupported(f"{path} is missing: install anycast-tcp again.")
+        running = presence.running(self.kind)
+        maps = running.maps() if running else {}
+        with libbpf.ObjectFile(path) as file:
+            for each in ("ledger", "counters", *self._shape(file, maps)):
+                if each in maps:
+                    file.reuse(maps[each])
+            programs.load(file)
+            self.ingress = file.program(presence.PROGRAMS[self.kind])
+            self.ledger, self._counters = file.map("ledger"), file.map("counters")
+            self._devices = file.map(".data.devices")
+            self.ingress.hold(self.ledger)
+            self._fetch(file)
+
+    def survey(self) -> network.Network:
+        return network.survey(self.address, self._far_ends)
+
+    def attach(self) -> network.Network:
+        """Again after each change of the network."""
+        pair = presence.PAIRS[self.kind]
+        indexes = devices.keep(pair)
+        self._devices.put(0, struct.pack("=II", *indexes))
+        self._follow(found := self.survey(), indexes[1])
+        # Also those that are down, so that none is ever up without.
+        wanted = {index for index, each in found.interfaces.items() if each.hookable}
+        if pair is devices.PASSAGE:  # whose packets have been unwrapped once
+            wanted -= set(indexes)
+        hooks.attach(self.ingress, libbpf.TCX_INGRESS, wanted)
+        hooks.detach(libbpf.TCX_INGRESS, found.interfaces.keys() - wanted, self.ingress.name)
+        return found
+
+    def counters(self) -> dict[str, int]:
+        total = self._counters.sum_over_cpus
+        return {f"{self.kind}_{name}": total(i) for i, name in enumerate(self.counter_names)}
+
+    @abc.abstractmethod
+    def problems(self, found: network.Network) -> list[str]:
+        """Each names a cause, then a colon, then what to do."""
+
+    @abc.abstractmethod
+    def _shape(self, file: libbpf.ObjectFile, running: Mapping[str, libbpf.Map]) -> Sequence[str]:
+        """Before loading. Returns the names of the further maps to adopt."""
+
+    @abc.abstractmethod
+    def _fetch(self, file: libbpf.ObjectFile) -> None:
+        """After loading."""
+
+    @abc.abstractmethod
+    def _follow(self, found: network.Network, exit_index: int) -> None: ...
+
+
+_L = TypeVar("_L", bound=Loaded)
+
+
+def require_kernel() -> None:
+    with contextlib.suppress(OSError):
+        if libbpf.kernel_has_function("tcx_prog_attach"):
+            return
+    raise Unsupported(
+        f"Linux {platform.release()} lacks tcx or BTF: boot Linux 6.6 or newer, as a distribution "
+        "builds it."
+    )
+
+
+class HookedPart(Part, Generic[_L]):
+    """A reload loads new programs, which adopt the tables of the old and take their place."""
+
+    kind: ClassVar[str]
+    _alarms: ClassVar[Mapping[str, str]]
+
+    def __init__(
+        self, cluster: Config, name: str, run_dir: Path, resources: contextlib.ExitStack
+    ) -> None:
+        require_kernel()
+        devices.require_free(presence.PAIRS[self.kind])
+        self._name, self._run_dir = name, run_dir
+        self._interfaces = resources.enter_context(Changes.of_interfaces())
+        self._routes = resources.enter_context(Changes.of_routing())
+        self._loaded: _L = trio.run(self._load, cluster, None)
+        self._problems: list[str] = []
+        self._hooked: list[str] = []
+        self._attaching = trio.Lock()
+        self._serving = trio.CancelScope()
+        for warning in cluster.warnings:
+            log.warning("%s", warning)
+
+    def install(self) -> None:
+        ledger, was_on = Ledger.read(self._loaded.ledger), presence.running(self.kind)
+        ledger.sign(self._run_dir)
+        ledger.write(self._loaded.ledger)
+        try:
+            self._attach(self._loaded)
+        except BaseException:
+            if not was_on:
+                presence.undo(self.kind)
+            raise
+
+    def readiness(self) -> str:
+        return f"{self.kind.title()} {self._name} is ready, on {', '.join(self._hooked)}."
+
+    async def serve(self) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._follow, self._interfaces, _REST_FOR_INTERFACES)
+            nursery.start_soon(self._follow, self._routes, _REST_FOR_ROUTES)
+            nursery.start_soon(alarms.watch, lambda: self._loaded.counters(), self._alarms)
+            while True:
+                with trio.CancelScope() as self._serving:
+                    await self._tend(self._loaded)
+
+    @contextlib.asynccontextmanager
+    async def changing(self, cluster: Config) -> AsyncIterator[None]:
+        loaded = await self._load(cluster, self._loaded)
+        async with self._attaching:
+            try:
+                await trio.to_thread.run_sync(self._attach, loaded)
+            except (Refusal, OSError):
+                with contextlib.suppress(Refusal, OSError):
+                    await trio.to_thread.run_sync(self._attach, self._loaded)
+                raise
+            self._loaded = loaded
+        self._serving.cancel()
+        yield
+
+    def report(self) -> dict[str, Any]:
+        return {
+            "ready": bool(self._hooked),
+            "datapath": "bpf",
+            "interfaces": self._hooked,
+            self.kind: {"problems": self._problems, **self._describe()},
+            "counters": self._loaded.counters(),
+        }
+
+    @abc.abstractmethod
+    async def _load(self, cluster: Config, before: _L | None) -> _L: ...
+
+    @abc.abstractmethod
+    def _describe(self) -> dict[str, Any]: ...
+
+    async def _tend(self, loaded: _L) -> None:
+        """Until the next reload."""
+        await trio.sleep_forever()
+
+    async def _follow(self, changes: Changes, rest: float) -> None:
+        while True:
+            await changes.wait()
+            await self._catch_up()
+            await trio.sleep(rest)
+
+    async def _catch_up(self) -> None:
+        while True:
+            try:
+                async with self._attaching:
+                    return await trio.to_thread.run_sync(self._attach, self._loaded)
+            except (Refusal, OSError) as error:
+                log.warning("Could not follow the network, and will try again: %s", error)
+                await trio.sleep(_REST_FOR_ROUTES)
+
+    def _attach(self, loaded: _L) -> None:
+        found = loaded.attach()
+        ours = {end.name for end in presence.PAIRS[self.kind]}
+        names = (each.name for each in found.interfaces.values() if each.hookable and each.up)
+        self._hooked = sorted(set(names) - ours)
+        problems = loaded.problems(found)
+        if not found.has_local_address:
+            problems.insert(0, f"{loaded.address} has left this host: put it back.")
+        for problem in problems:
+            if problem not in self._problems:
+                log.warning("%s", problem)
+        self._problems = problems

@@ -1,0 +1,43 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/* Summing any stretch of a packet. */
+#pragma once
+
+#include "checksums.h"
+
+#define SUMMED_AT_ONCE 64 /* the stack has no room for more */
+
+struct stretch {
+	struct __sk_buff *skb;
+	__u32 from, to;
+	int sum;
+};
+
+/* Global, so that the verifier need not follow the sum from one turn of the loop to the next. */
+__noinline int add_piece(struct __sk_buff *skb, __u32 from, __u64 length, __u32 sum)
+{
+	__be32 words[SUMMED_AT_ONCE / 4] = {};
+
+	if (length > sizeof(words))
+		length = sizeof(words);
+	barrier_var(length);
+	if (!length || bpf_skb_load_bytes(skb, from, words, length))
+		return -1;
+	return (__u16)~finish_checksum(bpf_csum_diff(NULL, 0, words, sizeof(words), sum));
+}
+
+static long add_next(__u32 turn, struct stretch *stretch)
+{
+	__u32 from = stretch->from + turn * SUMMED_AT_ONCE;
+
+	stretch->sum = add_piece(stretch->skb, from, stretch->to - from, stretch->sum);
+	return stretch->sum < 0;
+}
+
+/* Of the bytes between two offsets, folded to 16 bits but not inverted; or -1. */
+__noinline int sum_between(struct __sk_buff *skb, __u32 from, __u32 to)
+{
+	struct stretch stretch = { skb, from, to, 0 };
+
+	bpf_loop((to - from + SUMMED_AT_ONCE - 1) / SUMMED_AT_ONCE, add_next, &stretch, 0);
+	return stretch.sum;
+}

@@ -1,0 +1,258 @@
+"""Traffic through a gateway and its appliances. In the control the router forwards it itself."""
+
+import contextlib
+import itertools
+import math
+import secrets
+import select
+import socket
+import subprocess
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from netns_lab import servers, traffic
+from netns_lab.host import Host, wait_until
+from netns_lab.inspection import Inspection, elements
+from netns_lab.scale import patience, scaled
+from netns_lab.stage import Stage
+from netns_lab.topology import FAMILIES, SOCKET_FAMILY, VIP, Lab
+from netns_lab.traffic import Tally
+
+MOVE_WITHIN = patience(1)  # seconds
+
+_ECHO_PORT, _BLOCKED_PORT = 7, 23
+_FLOWS = 20  # of each family
+_TRY_EVERY = scaled(0.02, emulated=0.2)
+_HEADERS = {4: 28, 6: 48}  # IP's, and UDP's or ICMP's
+_PORTS = itertools.cycle(range(200, 1024))  # below those that the kernel picks
+_UNSEEN = "no appliance saw it"
+
+# It knows both ends by their own addresses, and passes an answer only if it saw the question.
+_FIREWALL = """
+table inet fw {{
+    set ports {{ typeof meta l4proto . th sport; flags dynamic; size 65535; }}
+    counter tcp_flows {{}}
+    counter pings {{}}
+    counter blocked {{}}
+    chain begin {{
+        meta l4proto tcp add @ports {{ meta l4proto . th sport }}
+        tcp dport {{ {http}, {greeter} }} counter name tcp_flows accept
+        udp dport {echo} accept
+        meta l4proto {{ icmp, ipv6-icmp }} counter name pings accept
+        counter name blocked drop
+    }}
+    chain forward {{
+        type filter hook forward priority filter; policy drop;
+        udp dport {echo} add @ports {{ meta l4proto . th sport }}
+        ct state established,related accept
+        ip saddr {client[4]} ip daddr {vip[4]} jump begin
+        ip6 saddr {client[6]} ip6 daddr {vip[6]} jump begin
+    }}
+}}
+"""
+
+
+def gateway_appliance(stage: Stage) -> Iterator[Tally]:
+    """TCP, UDP and ping cross two nftables appliances, of which one then dies."""
+    lab, rig = stage.lab, stage.cluster
+    assert isinstance(rig, Inspection)
+    clients = {family: lab.address(lab.client, family) for family in FAMILIES}
+    ports = {"http": servers.HTTP_PORT, "greeter": servers.GREETER_PORT, "echo": _ECHO_PORT}
+    for host in rig.appliances:
+        host.nft(_FIREWALL.format(client=clients, vip=VIP, **ports))
+    if stage.datapath:
+        rig.divert()
+
+    def counted(name: str) -> int:
+        return sum(host.nft_counters("fw")[name] for host in rig.appliances)
+
+    def inspected(tally: Tally, seen: int) -> Tally:
+        unseen = Counter({_UNSEEN: tally.intact - seen})
+        return replace(tally, failures=tally.failures + unseen, may_stall=True)
+
+    count = scaled(10, emulated=2)
+    for family, transfers in itertools.product(FAMILIES, (traffic.downloads, traffic.uploads)):
+        before = counted("tcp_flows")
+        yield inspected(transfers(lab, family, count), counted("tcp_flows") - before)
+    yield inspected(_pings(lab), counted("pings"))
+    with _echoing(rig.server, set(clients.values())), servers.greeters(lab):
+        with _flows(lab, socket.SOCK_DGRAM, _ECHO_PORT) as flows:
+            yield inspected(_datagrams(lab, flows), 3 * len(_owners(rig, flows)))
+            yield _knock(stage, rig.server, lambda: counted("blocked"))
+        yield _lose_one(stage, rig)
+    stage.require(not (drops := _drops(stage)), f"packets were dropped: {drops}")
+
+
+def _drops(stage: Stage) -> dict[str, int]:
+    return {name: count for name, count in stage.counters().items() if "dropped" in name}
+
+
+def _pings(lab: Lab) -> Tally:
+    """Small, of full size, and in fragments."""
+    failures: Counter[str] = Counter()
+    for family in FAMILIES:
+        full = lab.layout.mtu - _HEADERS[family]
+        for size, fragments in ((56, "dont"), (full, "do"), (3 * full, "dont")):
+            options = ("-n", "-c", "1", "-W", str(patience(5)), "-s", str(size), "-M", fragments)
+            ping = lab.client.spawn("ping", *options, VIP[family], stdout=subprocess.PIPE)
+            if f"from {VIP[family]}:".encode() not in ping.communicate()[0]:
+                failures[f"no answer to {size} bytes over IPv{family}"] += 1
+    return Tally("pings", 3 * len(FAMILIES), failures)
+
+
+def _datagrams(lab: Lab, flows: Sequence[socket.socket]) -> Tally:
+    """Of the same three sizes, on each flow."""
+    failures: Counter[str] = Counter()
+    for flow in flows:
+        full = lab.layout.mtu - _HEADERS[4 if flow.family == socket.AF_INET else 6]
+        for size in (1, full, 3 * full):
+            try:
+                flow.send(data := secrets.token_bytes(size))
+                failures["wrong bytes"] += flow.recv(size + 1) != data
+            except OSError as error:
+                failures[f"{size} bytes: {error}"] += 1
+                flow.settimeout(patience(0.1))
+    return Tally("datagrams", 3 * len(flows), +failures)
+
+
+def _knock(stage: Stage, server: Host, blocked: Callable[[], int]) -> Tally:
+    """At a port that is open on the server, until the firewalls have dropped a second SYN."""
+    with contextlib.ExitStack() as stack:
+        with server.entered():
+            end = ("::", _BLOCKED_PORT)
+            stack.enter_context(
+                socket.create_server(end, family=socket.AF_INET6, dualstack_ipv6=True)
+            )
+        with stage.lab.client.entered():
+            knocks = [stack.enter_context(socket.socket(SOCKET_FAMILY[f])) for f in FAMILIES]
+        for family, knock in zip(FAMILIES, knocks, strict=True):
+            knock.setblocking(False)
+            knock.connect_ex((VIP[family], _BLOCKED_PORT))
+
+        def answered() -> int:
+            return len(select.select([], knocks, [], 0)[1])
+
+        wait_until(lambda: answered() == len(knocks) or blocked() >= 2 * len(knocks), "the SYNs")
+        failures = +Counter({"it answered": answered()})
+    return Tally("a blocked port", len(knocks), failures, may_stall=True)
+
+
+def _lose_one(stage: Stage, rig: Inspection) -> Tally:
+    lab, (dying, survivor) = stage.lab, rig.appliances
+    with (
+        _flows(lab, socket.SOCK_DGRAM, _ECHO_PORT) as flows,
+        _flows(lab, socket.SOCK_STREAM, servers.GREETER_PORT) as connections,
+    ):
+        _await_answers(flows, time.monotonic(), stage.patience)
+        for each in connections:
+            each.recv(len(servers.GREETING), socket.MSG_WAITALL)
+        every = [*flows, *connections]
+        owners = _owners(rig, every)
+        moving = [each for each in every if owners.get(each) is dying]
+        stage.require(0 < len(moving) < len(every), "one appliance had all flows")
+        moved_before, died = stage.counters()["gateway_flows_moved"], time.monotonic()
+        lab.cut(dying)
+        outages = _await_answers(flows, died, stage.patience)
+        failures = Counter(_UNSEEN for each in every if each not in owners)
+        late = (each for each in flows if outages.get(each, math.inf) > MOVE_WITHIN)
+        failures.update("it did not move in time" for _ in late)
+        failures.update(filter(None, map(_converse, connections)))
+        lab.mend(dying)
+        if stage.datapath:
+            rig.await_health(rig.appliances)
+        dying.nft("flush set inet fw ports")
+        _await_answers(flows, time.monotonic(), stage.patience)
+        moved = stage.counters()["gateway_flows_moved"] - moved_before
+        stage.require(moved == len(moving), f"{moved} flows moved, of {len(moving)} that had to")
+        stage.require(set(_owners(rig, every).values()) == {survivor}, "a flow has moved back")
+    longest = [
+        max((outages.get(each, math.inf) for each in flows if owners.get(each) is host), default=0)
+        for host in rig.appliances
+    ]
+    note = "{} moved, after {:.2f} s at most; the others answered after {:.2f} s"
+    note = note.format(len(moving), *longest) if owners else ""
+    return Tally("flows, past a death", len(every), failures, may_stall=True, note=note)
+
+
+def _owners(rig: Inspection, flows: Sequence[socket.socket]) -> Mapping[socket.socket, Host]:
+    """By the firewalls' own accounts. The first appliance's counts where both have seen a flow."""
+    seen = {
+        tuple(element["concat"]): host
+        for host in reversed(rig.appliances)
+        for element in elements(host, "fw", "ports")
+    }
+    kinds = {socket.SOCK_STREAM: "tcp", socket.SOCK_DGRAM: "udp"}
+    keys = {each: (kinds[each.type], each.getsockname()[1]) for each in flows}
+    return {each: seen[key] for each, key in keys.items() if key in seen}
+
+
+def _converse(connection: socket.socket) -> str | None:
+    try:
+        connection.sendall(b"still there?\n")
+        return None if connection.recv(100) == b"still there?\n" else "wrong bytes"
+    except OSError as error:
+        return str(error)
+
+
+def _await_answers(
+    flows: Sequence[socket.socket], since: float, limit: float
+) -> dict[socket.socket, float]:
+    """For each, the seconds until a datagram came back. Each sends one every 20 ms."""
+    answered: dict[socket.socket, float] = {}
+    token = secrets.token_bytes(8)
+    while (waiting := [f for f in flows if f not in answered]) and time.monotonic() < since + limit:
+        for flow in waiting:
+            flow.send(token)
+        next_try = time.monotonic() + _TRY_EVERY
+        while len(answered) < len(flows) and (left := next_try - time.monotonic()) > 0:
+            for flow in select.select(flows, [], [], left)[0]:
+                if flow.recv(100) == token:
+                    answered.setdefault(flow, time.monotonic() - since)
+    return answered
+
+
+@contextlib.contextmanager
+def _flows(lab: Lab, kind: int, port: int) -> Iterator[list[socket.socket]]:
+    """Each from a port that no earlier flow had, by which the firewalls know it."""
+    with contextlib.ExitStack() as stack:
+        with lab.client.entered():
+            made = [
+                stack.enter_context(socket.socket(SOCKET_FAMILY[family], kind))
+                for family in FAMILIES * _FLOWS
+            ]
+        for each, family in zip(made, itertools.cycle(FAMILIES)):
+            each.settimeout(patience(10))
+            each.bind(("", next(_PORTS)))
+            each.connect((VIP[family], port))
+        yield made
+        for each in made if kind == socket.SOCK_STREAM else ():
+            traffic.forget(each)
+
+
+@contextlib.contextmanager
+def _echoing(server: Host, clients: set[str]) -> Iterator[None]:
+    """It answers only these addresses."""
+    is_over = threading.Event()
+
+    def echo() -> None:
+        while not is_over.is_set():
+            for end in select.select(ends, [], [], 0.05)[0]:
+                data, sender = end.recvfrom(1 << 16)
+                if sender[0] in clients:
+                    end.sendto(data, sender)
+
+    with contextlib.ExitStack() as stack:
+        with server.entered():
+            ends = [
+                stack.enter_context(socket.socket(SOCKET_FAMILY[family], socket.SOCK_DGRAM))
+                for family in FAMILIES
+            ]
+        for end, family in zip(ends, FAMILIES, strict=True):
+            end.bind((VIP[family], _ECHO_PORT))
+        (thread := threading.Thread(target=echo, daemon=True)).start()
+        stack.callback(thread.join)
+        stack.callback(is_over.set)
+        yield
