@@ -182,9 +182,9 @@ class Lab:
         """Routes each connection to one of these nodes by a hash of its port, as ECMP would."""
         self._steer(nodes, self._at_random(nodes, "jhash th sport mod {} seed 1"))
 
-    def pin_syns(self, owner: Host) -> None:
-        """Routes SYNs to one node, and sprays all other packets over the rest."""
-        others = [node for node in self.nodes if node is not owner]
+    def pin_syns(self, owner: Host, others: list[Host] | None = None) -> None:
+        """Routes SYNs to one node, and sprays all other packets over these, or the rest."""
+        others = others or [node for node in self.nodes if node is not owner]
         self._steer(
             others,
             self._at_random(others),
@@ -375,7 +375,7 @@ def await_links(host: Host) -> None:
             and not any(a.get("tentative") for a in link["addr_info"])
             # Not lo, nor the devices that a tunnel's module puts in every namespace.
             for link in json.loads(host.run("ip", "-json", "address", "show", "type", "veth"))
-            if link
+            if link and not link["ifname"].startswith("inspect-")  # the product's, which get none
         )
 
     wait_until(are_ready, f"the links of {host.name} to come up")

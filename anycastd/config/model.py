@@ -80,7 +80,7 @@ class Endpoint:
 
     interface: str
     id: int
-    next_hop: str = "sender"
+    next_hop: tuple[Address, ...] = ()  # at most one of each family
 
 
 @dataclass(frozen=True)

@@ -116,8 +116,14 @@ def endpoint_id(value: object) -> int:
     return number
 
 
-def next_hop(value: object) -> str:
-    return _one_of(["sender", "route"], value)
+def next_hop(value: object) -> tuple[Address, ...]:
+    found = tuple(
+        ipaddress.ip_address(each) if re.fullmatch("fe80:[0-9a-f:]+", each, re.I) else address(each)
+        for each in texts(value)
+    )
+    if len({each.version for each in found}) < len(found):
+        raise ValueError("write at most one IPv4 and one IPv6 address")
+    return found
 
 
 def appliance_state(value: object) -> str:

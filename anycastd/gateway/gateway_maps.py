@@ -9,7 +9,7 @@ from ipaddress import ip_address
 
 import numpy as np
 
-from anycastd.config import Appliance, Gateway
+from anycastd.config import Appliance, Endpoint, Gateway
 from anycastd.core.services import Address
 from anycastd.datapath import libbpf, network, site_maps
 from anycastd.gateway import devices
@@ -19,7 +19,7 @@ from anycastd.gateway.pool import Pool
 OVERHEAD = 56  # bytes: IPv4, UDP, Geneve and its two options
 
 _SETTINGS = struct.Struct("=QQ4sI40sI4x")
-_ENDPOINT = struct.Struct("=8sII")
+_ENDPOINT, _NEXT_HOP = struct.Struct("=8sI"), struct.Struct("=I16s")
 _APPLIANCE = struct.Struct("=III")
 _OWN_ADDRESS = struct.Struct("=16sII")
 _ENTRY = np.dtype(
@@ -145,10 +145,7 @@ class GatewayPrograms(Loaded):
         own += [(index, self.address) for index in present.keys() & found.routes.values()]
         keys = [_OWN_ADDRESS.pack(address.packed, address.version, i) for i, address in own]
         _make_equal(self._own_addresses, dict.fromkeys(keys, b"\1"))
-        packed = {
-            index: _ENDPOINT.pack(each.id.to_bytes(8), index, each.next_hop == "route")
-            for index, each in present.items()
-        }
+        packed = {index: _pack(each, index) for index, each in present.items()}
         _make_equal(self._by_id, {value[:8]: value for value in packed.values()})
         _make_equal(self._by_interface, {struct.pack("=I", i): v for i, v in packed.items()})
 
@@ -158,6 +155,14 @@ class GatewayPrograms(Loaded):
             for address in (each.address for each in self.pool.appliances.values()):
                 way = found.routes.get(address, 0), found.route_mtus.get(address, 0)
                 self._appliances.put(address.packed, _APPLIANCE.pack(*way, address in keepers))
+
+
+def _pack(endpoint: Endpoint, index: int) -> bytes:
+    hops = {each.version: each for each in endpoint.next_hop}
+    return _ENDPOINT.pack(endpoint.id.to_bytes(8), index) + b"".join(
+        _NEXT_HOP.pack(family, hops[version].packed) if version in hops else bytes(_NEXT_HOP.size)
+        for version, family in network.SOCKET_FAMILIES.items()
+    )
 
 
 def _make_equal(table: libbpf.Map, wanted: Mapping[bytes, bytes]) -> None:

@@ -50,7 +50,8 @@ volatile struct {
 struct endpoint {
 	__be32 id[2];
 	__u32 ifindex;
-	__u32 returns_by_route;
+	/* By family. Not by a route: for IPv6 the kernel would take one through any interface. */
+	struct bpf_redir_neigh next_hops[2];
 };
 
 struct appliance {
@@ -309,6 +310,7 @@ static __noinline int open_envelope(struct __sk_buff *skb, __u32 l3, struct opti
 
 static __always_inline int give_back(struct __sk_buff *skb, __u32 l3)
 {
+	struct bpf_redir_neigh *next_hop;
 	struct link_addresses link = {};
 	struct options options = {};
 	struct endpoint *endpoint;
@@ -327,8 +329,9 @@ static __always_inline int give_back(struct __sk_buff *skb, __u32 l3)
 	if (unwrap(skb, seg.l3 - l3, seg.flow.family) || address_frame(skb, l3, &link, seg.flow.family))
 		return drop(DROPPED_KERNEL_ERROR);
 	count(RETURNED);
-	return endpoint->returns_by_route ? bpf_redirect_neigh(endpoint->ifindex, NULL, 0, 0) :
-					    bpf_redirect(endpoint->ifindex, 0);
+	next_hop = seg.flow.family == IPV4 ? &endpoint->next_hops[0] : &endpoint->next_hops[1];
+	return next_hop->nh_family ? bpf_redirect_neigh(endpoint->ifindex, next_hop, sizeof(*next_hop), 0) :
+				     bpf_redirect(endpoint->ifindex, 0);
 }
 
 SEC("tc")

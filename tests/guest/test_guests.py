@@ -50,7 +50,9 @@ def test_the_module_on_two_cpus(kernel, pytestconfig):
     [
         ("6.1", "--datapath=module,module-queue --tunnel=ipv6 --no-control", SCENARIOS[2:]),
         ("6.12", "--datapath=module,bpf --no-control", SCENARIOS[:2]),
-        pytest.param("6.12", "--no-control", ["pool-change"], marks=pytest.mark.thorough),
+        pytest.param(
+            "6.12", "--no-control", ["pool-change", "gateway-appliance"], marks=pytest.mark.thorough
+        ),
         pytest.param(
             "6.1", "--datapath=module-queue,module", SCENARIOS, marks=pytest.mark.thorough
         ),

@@ -57,6 +57,8 @@ def test_metrics_are_off_until_an_address_is_given(lab, paris, running):
         r"^\| `(anycastd_[a-z_]+)` ", (ROOT / "docs/metrics.md").read_text(), re.M
     )
     names |= {"anycastd_server_healthy", "anycastd_server_rows"}  # a director's: see test_sites.py
+    of_other_roles = re.compile("appliance|gateway|problems")  # whose own tests look for them
+    documented = [name for name in documented if not of_other_roles.search(name)]
     assert set(documented) == {name for name in names if not name.endswith("_total")}
 
     with pytest.raises(urllib.error.HTTPError, match="404"):

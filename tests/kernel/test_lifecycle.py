@@ -73,6 +73,8 @@ def test_status(lab, paris, cluster):
         "slot": 0,
         "site": None,
         "pool": None,
+        "gateway": None,
+        "appliance": None,
         "claims": 0,
         "ready": True,
         "observing": False,

@@ -21,9 +21,9 @@ def test_it_prints_and_draws_its_figures(tmp_path):
 
 
 @pytest.mark.thorough
-def test_it_measures_the_director():
-    printed = anycast_lab("bench", "director", "tables", "--rounds=1")
-    for name in ("ipip", "rendezvous, 500 failing", "ring, 1,000 servers"):
+def test_it_measures_the_other_roles():
+    printed = anycast_lab("bench", "director", "tables", "gateway", "--rounds=1")
+    for name in ("ipip", "rendezvous, 500 failing", "ring, 1,000 servers", "gateway and appliance"):
         assert re.search(rf"{re.escape(name)} +\d", printed), printed
 
 

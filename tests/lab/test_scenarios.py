@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from netns_lab import Lab, Layout, launcher, runner
-from netns_lab.scenarios import SCENARIOS, Scenario, sites
+from netns_lab.scenarios import SCENARIOS, Scenario, inspection, sites
 from netns_lab.stage import Stage
 from netns_lab.topology import Wire
 from netns_lab.traffic import Tally
@@ -71,6 +71,14 @@ def test_sites(monkeypatch, name, setup):
     """The lab holds a failover to a second. Beside other tests, this cannot."""
     monkeypatch.setattr(sites, "FAILOVER_WITHIN", 30)
     assert not complaints(runner.play(SCENARIOS[name], setup))
+
+
+@pytest.mark.parametrize("offloads", [True, False])
+def test_inspection(monkeypatch, offloads):
+    """The lab holds the move to a second. Beside other tests, this cannot."""
+    monkeypatch.setattr(inspection, "MOVE_WITHIN", 30)
+    setup = runner.Setup(layout=Layout(offloads=offloads))
+    assert not complaints(runner.play(SCENARIOS["gateway-appliance"], setup))
 
 
 def test_a_short_chaos():

@@ -207,7 +207,7 @@ def test_the_cluster_files_in_the_docs_are_sound(save):
     examples = re.findall(r"```toml\n(.*?)```", "".join(pages), re.DOTALL)
     assert examples
     for example in examples:
-        assert config.load(save(example)).nodes
+        assert config.load(save(example)).hosts
 
 
 def test_a_second_key(save, tmp_path):

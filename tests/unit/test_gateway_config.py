@@ -1,0 +1,105 @@
+import re
+from ipaddress import ip_network
+from pathlib import Path
+
+import pytest
+
+from anycastd import config, display
+from anycastd.gateway.appliance import AppliancePrograms
+from anycastd.gateway.gateway_maps import GatewayPrograms
+
+SOUND = """
+[[gateway]]
+name = "gw"
+address = "10.0.1.2"
+check = { type = "https" }
+endpoint = [{ interface = "eth1", id = "0xFFFFffffFFFFffff" }, { interface = "eth2", id = 2 }]
+
+[[appliance]]
+name = "fw1"
+address = "10.0.2.2"
+
+[[appliance]]
+name = "cloud"
+address = "10.0.3.2"
+gateways = ["10.8.0.0/24"]
+"""
+NODE = """
+[cluster]
+key_file = "missing.key"
+[[service]]
+address = "198.51.100.25"
+ports = 80
+[[node]]
+name = "paris"
+slot = 0
+address = "10.0.9.2"
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, **how):
+        (tmp_path / "cluster.toml").write_text(text)
+        return config.load(tmp_path / "cluster.toml", **how)
+
+    return load
+
+
+def test_a_file_needs_no_node_and_no_key(load):
+    cluster = load(SOUND)
+    [gateway] = cluster.gateways
+    assert ([e.id for e in gateway.endpoints], gateway.check.port) == ([2**64 - 1, 2], 443)
+    assert [each.name for each in cluster.appliances_of(gateway)] == ["fw1"]
+    assert cluster.host("fw1").gateways == (ip_network("10.0.1.2"),)
+    assert "eth1 (0xffffffffffffffff), eth2 (0x2)" in display.plan(cluster)
+
+
+def test_beside_nodes_only_those_need_the_key(load):
+    assert load(NODE + SOUND, own=["gw"]).nodes
+    with pytest.raises(config.ConfigError, match=r"missing\.key"):
+        load(NODE + SOUND, own=["paris"])
+    with pytest.raises(config.ConfigError, match="a namespace of its own"):
+        load(NODE + SOUND.replace("fw1", "paris"), with_keys=False)
+
+
+def test_a_change_to_them_leaves_a_nodes_hooks_alone(load):
+    old, new = (load(NODE + SOUND + more, with_keys=False) for more in ("", "weight = 2"))
+    assert config.differences(old, new) == ["changed appliance cloud"]
+    assert config.for_homing(old, old.nodes[0]) == config.for_homing(new, new.nodes[0])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "mistake"),
+    [
+        ('"10.0.1.2"', '"2001:db8::2"', "(gw), address: '2001:db8::2' is IPv6"),
+        ("id = 2", "id = -1", "(gw), endpoint 2, id: -1 is no number of 64 bits"),
+        ("id = 2", 'id = "0x10000000000000000"', "no number of 64 bits"),
+        ("id = 2", 'id = "18446744073709551615"', "endpoint 1 has the same"),
+        ('"eth2"', '"eth1"', "endpoint 2, interface: [[gateway]] 1 (gw), endpoint 1 has the same"),
+        ('"eth2"', '"eth 2"', "names no interface"),
+        ("endpoint = ", "endpoints = ", "did you mean 'endpoint'?"),
+        ("endpoint = ", "# ", "(gw), there is no [[gateway.endpoint]]"),
+        ('"https"', '"tcp"', "(gw), check: the key 'port' is missing"),
+        ('"https"', '"command"', "this version has no 'command'"),
+        ('"cloud"', '"gw"', "[[appliance]] 2 (gw), name: [[gateway]] 1 (gw) has the same"),
+        ('"10.8.0.0/24"', '"gx"', "there is no gateway 'gx'"),
+        ('"10.8.0.0/24"', '"10.8.0.1/24"', "is ambiguous"),
+        ('"10.8.0.0/24"', '"2001:db8::/64"', "IPv4 only"),
+        ('["10.8.0.0/24"]', "[]", "the list is empty"),
+        ('"fw1"', '"fw1"\ngateways = "10.9.0.1"', "(gw): no [[appliance]] accepts it"),
+        ('"fw1"', '"fw1"\nstate = "draining"', "all its appliances are draining"),
+        (SOUND.split("\n\n")[0], "", "(fw1) has no gateway"),
+    ],
+)
+def test_each_mistake_is_named_once(load, old, new, mistake):
+    with pytest.raises(config.ConfigError) as raised:
+        load(SOUND.replace(old, new))
+    [only] = raised.value.mistakes
+    assert mistake in only
+
+
+@pytest.mark.parametrize("programs", [GatewayPrograms, AppliancePrograms])
+def test_python_and_the_kernel_number_the_counters_alike(programs):
+    source = (Path(__file__).parents[2] / f"kernel/bpf/{programs.kind}.bpf.c").read_text()
+    assert tuple(re.findall(r"^\t(\w+),$", source.lower(), re.MULTILINE)) == programs.counter_names
