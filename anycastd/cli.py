@@ -122,9 +122,22 @@ def keygen(file: Path) -> None:
 def check(config_file: Path) -> None:
     """List every mistake in a cluster file, or print its range plan."""
     cluster = config.load(config_file)
+    if cluster.steering.profiles:
+        _check_sources(cluster)
     for warning in cluster.warnings:
         click.echo(f"Warning: {warning}", err=True)
     click.echo(display.plan(cluster))
+
+
+def _check_sources(cluster: config.Config) -> None:
+    from anycastd import steering
+
+    try:
+        steering.require_extra()
+    except Refusal as refusal:  # this host need not be a responder
+        click.echo(f"Warning: The steering's files are not checked. {refusal}", err=True)
+    else:
+        steering.check_sources(cluster.steering)
 
 
 @main.command("install-module")
@@ -270,7 +283,7 @@ def drain(
     from anycastd import draining
 
     wait = wait or timeout is not None
-    if wait and not control.ask(run_dir, "census")["has_routing"]:
+    if wait and not control.ask(run_dir, "census")["can_drain"]:
         status = control.ask(run_dir, "status")
         click.echo(
             'This only waits. A server drains by state = "draining" in its directors\' file.'

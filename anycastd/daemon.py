@@ -11,8 +11,9 @@ from typing import Any
 
 import trio
 
-from anycastd import config
+from anycastd import config, gateway, steering
 from anycastd.config import Config, Node
+from anycastd.config.steering_model import Responder
 from anycastd.core.services import Address
 from anycastd.datapath import network, requirements
 from anycastd.errors import Refusal
@@ -30,7 +31,7 @@ _ONLY_FOR_NODES = ("drain", "undrain", "census", "flows", "explain", "survey")
 # Every host has every field, so that one script can read all.
 _BLANK_STATUS: Mapping[str, Any] = {
     **dict.fromkeys(("slot", "site", "datapath", "encapsulation", "tunnel_mtu", "drain")),
-    **dict.fromkeys(("pool", "gateway", "appliance")),
+    **dict.fromkeys(("pool", "gateway", "appliance", "steering")),
     **dict.fromkeys(("interfaces", "xdp_interfaces", "peers", "relayed", "services", "routes"), ()),
     **dict.fromkeys(("announced", "learned", "claims"), 0),
     "ready": True,
@@ -49,30 +50,48 @@ def run(
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     cluster = config.load(config_file, own=config.own_names(name))
     name = cluster.host(name).name
-    requirements.require_privileges()
+    if not isinstance(cluster.host(name), Responder):
+        requirements.require_privileges()
 
     # Two streams for each peer, and those that have yet to greet.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     with rundir.claim(run_dir) as claim, contextlib.ExitStack() as resources:
-        host = cluster.host(name)
-        presence.require_none_but(_kind_of(cluster, name))
-        parts: list[Part] = []
-        if isinstance(host, Node):
-            parts.append(NodePart(cluster, name, datapath_name, run_dir, observes, resources))
-        elif observes or datapath_name not in ("auto", "bpf"):
-            raise Refusal(f"{name} is no node: leave out --observe and --datapath.")
-        else:
-            from anycastd.gateway import part_for
-
-            parts.append(part_for(cluster, name, run_dir, resources))
+        parts = _parts_of(cluster, name, datapath_name, run_dir, observes, resources)
         control = resources.enter_context(control_server.listening(run_dir))
         scrapes = Scrapes(_metrics_of(cluster, name))
         for part in parts:
             part.install()
-        claim.sign(network.namespace_cookie())
+        if parts[-1].has_hooks:
+            claim.sign(network.namespace_cookie())
         trio.run(_Daemon(config_file.absolute(), cluster, name, parts, scrapes).serve, control)
+
+
+def _parts_of(
+    cluster: Config,
+    name: str,
+    datapath_name: str,
+    run_dir: Path,
+    observes: bool,
+    resources: contextlib.ExitStack,
+) -> list[Part]:
+    host, node = cluster.host(name), None
+    parts: list[Part] = []
+    if not isinstance(host, Node) and (observes or datapath_name not in ("auto", "bpf")):
+        raise Refusal(f"{name} is no node: leave out --observe and --datapath.")
+    if not isinstance(host, Responder):
+        presence.require_none_but(_kind_of(cluster, name))
+    if isinstance(host, Node):
+        parts.append(node := NodePart(cluster, name, datapath_name, run_dir, observes, resources))
+    elif not isinstance(host, Responder):
+        parts.append(gateway.part_for(cluster, name, run_dir, resources))
+    if cluster.steering.responder(name):
+        steering.require_extra()
+        from anycastd.steering.responder import ResponderPart
+
+        parts.insert(0, ResponderPart(cluster, name, node.ask_about if node else None, resources))
+    return parts
 
 
 def _kind_of(cluster: Config, name: str) -> str:
@@ -80,7 +99,8 @@ def _kind_of(cluster: Config, name: str) -> str:
 
 
 def _metrics_of(cluster: Config, name: str) -> tuple[Address, int] | None:
-    return cluster.host(name).metrics or cluster.metrics
+    responder = cluster.steering.responder(name)
+    return cluster.host(name).metrics or (responder and responder.metrics) or cluster.metrics
 
 
 class _Daemon:
@@ -141,11 +161,11 @@ class _Daemon:
     async def _status(self, _: Fields) -> Fields:
         return self._report()
 
-    async def _refuse(self, _: Fields) -> Fields:
+    async def _refuse(self, fields: Fields) -> Fields:
         hint = ' To drain an appliance, give it state = "draining", and reload its gateways.'
         raise Refusal(
             f"That is only for nodes, and {self._name} is none."
-            + hint * bool(self._config.appliances)
+            + hint * bool(self._config.appliances and fields["command"] in ("drain", "census"))
         )
 
     async def _leave(self, _: Fields) -> Fields:
@@ -170,6 +190,8 @@ class _Daemon:
         new = await trio.to_thread.run_sync(lambda: config.load(self._config_file, own=[name]))
         if _kind_of(new, name) != _kind_of(old, name):
             raise Refusal("This host has another role now, which takes a teardown.")
+        if bool(new.steering.responder(name)) != bool(old.steering.responder(name)):
+            raise Refusal("To begin or cease to be a responder takes a restart.")
         await self._scrapes.move_to(_metrics_of(new, name))
         try:
             async with contextlib.AsyncExitStack() as changes:

@@ -9,7 +9,7 @@ from typing import Any
 from anycastd.config import Config
 from anycastd.core.decision import Line
 from anycastd.core.ranges import Span
-from anycastd.core.services import ports_in_words
+from anycastd.core.services import endpoint, ports_in_words
 from anycastd.core.strategies import Policy, describe
 
 Report = Mapping[str, Any]
@@ -30,10 +30,20 @@ def plan(config: Config) -> str:
         (a.name, str(a.address), a.state, str(a.weight), ", ".join(map(str, a.gateways)))
         for a in config.appliances
     ]
+    responders = [
+        (each.name, ", ".join(endpoint(*end) for end in each.listen))
+        for each in config.steering.responders
+    ]
+    profiles = [
+        (p.name, ", ".join(p.domain), p.method, str(p.ttl), _few([e.name for e in p.endpoints]))
+        for p in sorted(config.steering.profiles, key=lambda profile: profile.name)
+    ]
     return _join(
         _range_plan(config) if config.nodes else "",
         _titled(("GATEWAY", "ADDRESS", "HASH", "ENDPOINTS", "APPLIANCES"), gateways),
         _titled(("APPLIANCE", "ADDRESS", "STATE", "WEIGHT", "ACCEPTS"), appliances),
+        _titled(("RESPONDER", "LISTENS ON"), responders),
+        _titled(("PROFILE", "DOMAINS", "METHOD", "TTL", "ENDPOINTS"), profiles),
     )
 
 
@@ -108,6 +118,10 @@ def status(report: Report, before: Report | None = None, seconds: float = 1) -> 
     ]
     if report["slot"] is None:
         summary = _of_other_role(report)
+    if steering := report["steering"]:
+        summary.append(
+            ("dns", f"{', '.join(steering['zones'])} on {', '.join(steering['listen'])}")
+        )
     if report["site"]:
         summary.insert(1, ("site", f"{report['site']}, as {_roles(report)}"))
     if pool:
@@ -144,6 +158,7 @@ def status(report: Report, before: Report | None = None, seconds: float = 1) -> 
         _titled(("PEER", "SLOT", "ADDRESS", "STATE", ""), peers),
         _servers(pool) if pool else "",
         _appliances(report["gateway"]) if report["gateway"] else "",
+        _endpoints(steering) if steering else "",
         _titled(("SERVICE", "HEALTH", ""), checks),
         routes(report),
         _titled(
@@ -249,6 +264,8 @@ def _roles(report: Report) -> str:
 
 
 def _of_other_role(report: Report) -> list[tuple[str, str]]:
+    if not report["gateway"] and not report["appliance"]:
+        return [("responder", report["node"])]
     kind = "gateway" if report["gateway"] else "appliance"
     role = report[kind]
     summary = [(kind, report["node"]), ("ready", "yes" if report["ready"] else "no")]
@@ -273,6 +290,23 @@ def _appliances(gateway: Report) -> str:
         for a in gateway["appliances"]
     ]
     return _titled(("APPLIANCE", "STATE", "WEIGHT", "HEALTH", "ROWS", "FLOWS", ""), rows)
+
+
+def _endpoints(steering: Report) -> str:
+    rows = [
+        (
+            *(profile["name"], e["name"]),
+            profile["state"] if e["state"] == "enabled" else e["state"],
+            *(_HEALTH[e["healthy"]], f"{e['answers']:,}", e["problem"] or ""),
+        )
+        for profile in steering["profiles"]
+        for e in profile["endpoints"]
+    ]
+    return _titled(("PROFILE", "ENDPOINT", "STATE", "HEALTH", "ANSWERS", ""), rows)
+
+
+def _few(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
 
 
 def _servers(pool: Report) -> str:

@@ -45,7 +45,7 @@ def count_down(run_dir: Path, timeout: float | None) -> Iterator[Mapping[str, An
         }
         if is_over:
             return
-        if census["has_routing"] and not census["drain"]:
+        if census["can_drain"] and not census["drain"]:
             raise Refusal("Somebody has undrained this node.")
         if timeout is not None and seconds >= timeout:
             raise Refusal(f"After {timeout:g} s, connections are still open: see `anycastd flows`.")

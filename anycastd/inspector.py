@@ -57,10 +57,14 @@ def _digest(lines: Iterable[str]) -> str:
 
 class Inspector:
     def __init__(
-        self, homing: Homing, keeper: Keeper, server_for: Callable[[Ends], str] | None = None
+        self,
+        homing: Homing,
+        keeper: Keeper,
+        standing: Callable[[], str | None],
+        server_for: Callable[[Ends], str] | None = None,
     ) -> None:
         """Only a director has `server_for`."""
-        self._server_for = server_for
+        self._standing, self._server_for = standing, server_for
         self._homing = homing
         self._keeper = keeper
         self._listing = trio.CapacityLimiter(1)  # threads that walk the kernel's tables
@@ -76,7 +80,6 @@ class Inspector:
             "connections": count,
             "syns": self._homing.counters()["delivered_syn"],
             "drain": self._keeper.drain,
-            "has_routing": bool(self._keeper.routing),
         }
 
     async def flows(self, fields: Fields) -> Fields:
@@ -220,6 +223,8 @@ class Inspector:
                 return {"decisions": [self._decide(bytes.fromhex(f), ack) for f, ack in segments]}
             case "describe":
                 return self._describe()
+            case "standing":
+                return {"problem": self._standing()}
         return {}
 
     def _describe(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import trio
 
-from anycastd import config, peering
+from anycastd import config, peering, standing
 from anycastd.core.health import DRAINS
 from anycastd.datapath import network
 from anycastd.datapath.changes import Changes
@@ -93,14 +93,16 @@ class NodePart(Part):
             respond=lambda query: self._inspector.respond(query),
             make_peering=duty.make_peering if duty else peering.Peering,
         )
-        self._inspector = Inspector(self._homing, self._keeper, duty.server_for if duty else None)
+        self._inspector = Inspector(
+            self._homing, self._keeper, self._standing, duty.server_for if duty else None
+        )
 
     @property
     def commands(self) -> Commands:
         return {
             "drain": self._drain,
             "undrain": self._undrain,
-            "census": self._inspector.census,
+            "census": self._census,
             "flows": self._inspector.flows,
             "explain": self._inspector.explain,
             "survey": self._inspector.survey,
@@ -154,19 +156,36 @@ class NodePart(Part):
         self._role = new
         yield
 
+    async def ask_about(self, holder: str, before: str | None) -> str | None:
+        return await standing.ask_about(self._homing, self._standing, holder, before)
+
+    def _standing(self) -> str | None:
+        return standing.of_host(self._keeper.report(), not self._duty or self._duty.has_server)
+
+    @property
+    def _can_drain(self) -> bool:
+        """By its routes, or by the DNS endpoints that follow it."""
+        node, followed = self._role.node, self._role.config.steering.followed
+        is_followed = node.site in followed if node.directs else node.name in followed
+        return bool(self._keeper.routing) or is_followed
+
+    async def _census(self, fields: Fields) -> Fields:
+        return {**await self._inspector.census(fields), "can_drain": self._can_drain}
+
     async def _drain(self, fields: Fields) -> Fields:
         if self._role.site and not self._duty:
             raise Refusal(
                 'To drain a server, give it state = "draining" in the cluster file, and reload '
                 "its directors. `anycastd drain --wait` then counts its connections down."
             )
-        if not (routing := self._keeper.routing):
+        if not self._can_drain:
             raise Refusal("The cluster file has no [routing], so anycastd cannot move the route.")
-        if (how := fields.get("how") or routing.drain) not in DRAINS:
+        routing = self._keeper.routing
+        if (how := fields.get("how") or (routing.drain if routing else "withdraw")) not in DRAINS:
             raise ValueError(how)
         # From "withdraw" no change takes a route away.
         is_a_risk = self._keeper.drain not in (how, "withdraw") and not fields.get("force")
-        if is_a_risk and (obstacles := await self._inspector.obstacles_to_draining()):
+        if routing and is_a_risk and (obstacles := await self._inspector.obstacles_to_draining()):
             raise Refusal(f"Not draining: {'; '.join(obstacles)}. Add --force to do it anyway.")
         self._keeper.set_drain(how)
         return self._keeper.report()

@@ -32,7 +32,7 @@ def teardown(run_dir: Path) -> bool:
                 f"The daemon of {run_dir} ran in another network namespace: run teardown there, "
                 "or delete the directory if that namespace is gone."
             )
-        removed = presence.remove(run_dir) | removal.remove_hooks(run_dir)
+        removed = removal.remove_hooks(run_dir) | presence.remove(run_dir)
         removed |= record.withdraw_all(run_dir)
         claim.clear()
     return removed or pid is not None

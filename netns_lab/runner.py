@@ -48,7 +48,7 @@ class Outcome:
             return None if wire.server_resets else "no node sent a reset"
         elif wire.resets and not tally.allows_resets:
             return f"resets: {wire.server_resets} from nodes, {wire.client_resets} from the client"
-        elif not wire.tunnelled:
+        elif tally.needs_tunnel and not wire.tunnelled:
             return "nothing was tunnelled, so the path was not split"
         return None
 

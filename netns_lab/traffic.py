@@ -32,6 +32,7 @@ class Tally:
     wants_resets: bool = False  # of dead connections, which count as intact if reset in time
     may_stall: bool = False  # in the control, where nothing then draws a reset
     allows_resets: bool = False  # on the wire, of handshakes and connections that nobody uses
+    needs_tunnel: bool = True  # to show that the path was split
     note: str = ""
 
     @classmethod

@@ -1,9 +1,9 @@
 """The cluster file, which is the same on every node."""
 
 from anycastd.config.changes import differences, for_homing
+from anycastd.config.check import Check
 from anycastd.config.model import (
     Appliance,
-    Check,
     Config,
     Endpoint,
     Gateway,

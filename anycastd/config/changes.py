@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 
 from anycastd.config.model import Config, Node
+from anycastd.config.steering_model import Steering
 
 _TOLD_APART = (
-    *("services", "nodes", "sites", "gateways", "appliances"),
+    *("services", "nodes", "sites", "gateways", "appliances", "steering"),
     *("warnings", "key_file", "second_key_file"),
 )
 _NOT_HOMING = (*_TOLD_APART, "metrics", "routing")
@@ -27,6 +28,7 @@ def differences(old: Config, new: Config) -> list[str]:
         *_compare("service", *({s.label: s for s in each.services} for each in (old, new))),
         *_compare("gateway", *({g.name: g for g in each.gateways} for each in (old, new))),
         *_compare("appliance", *({a.name: a for a in each.appliances} for each in (old, new))),
+        *_of_steering(old.steering, new.steering),
         *settings,
     ]
 
@@ -45,6 +47,15 @@ def for_homing(config: Config, own: Node) -> object:
         site and (site.table, site.hash_fields, site.hash_key, site.standby),
         [getattr(config, f.name) for f in dataclasses.fields(Config) if f.name not in _NOT_HOMING],
     )
+
+
+def _of_steering(old: Steering, new: Steering) -> Iterator[str]:
+    for kind in ("responder", "zone", "profile"):
+        tables = ({each.name: each for each in getattr(one, f"{kind}s")} for one in (old, new))
+        yield from _compare(kind, *tables)
+    for key in ("locations", "latencies", "rate_limit"):
+        if getattr(old, key) != getattr(new, key):
+            yield f"changed {key}"
 
 
 def _compare(kind: str, old: Mapping[str, object], new: Mapping[str, object]) -> Iterator[str]:

@@ -41,6 +41,7 @@ class Inspection:
         if len(reader.mistakes) == before and not any(each.bad for each in self.hosts):
             for gateway in self._gateways:
                 self._check_pool(gateway)
+            self._compare_hashes()
 
     def build_gateways(self) -> tuple[Gateway, ...]:
         """Of a file without mistakes."""
@@ -107,6 +108,17 @@ class Inspection:
     def _pool_of(self, gateway: Table) -> list[Table]:
         address = gateway.good["address"]
         return [a for a in self._appliances if any(address in p for p in a.good["gateways"])]
+
+    def _compare_hashes(self) -> None:
+        ways = {
+            tuple(each.good.get(key, getattr(Gateway, key)) for key in ("hash_fields", "hash_key"))
+            for each in self._gateways
+        }
+        if len(ways) > 1:
+            self._reader.warnings.append(
+                "The gateways differ in hash_fields or hash_key, so a flow's two directions must "
+                "come through the same one."
+            )
 
     def _check_pool(self, gateway: Table) -> None:
         if "address" not in gateway.good:

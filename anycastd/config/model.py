@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from anycastd.config.check import Check
+from anycastd.config.steering_model import Responder, Steering
 from anycastd.core.ranges import RangePlan
 from anycastd.core.services import Address, Prefix, Service
 from anycastd.errors import Refusal
@@ -39,20 +41,6 @@ class Node:
     @property
     def local_address(self) -> Address:
         return self.bind or self.address
-
-
-@dataclass(frozen=True)
-class Check:
-    type: str
-    address: Address
-    port: int
-    path: str = "/"
-    host: str | None = None
-    command: tuple[str, ...] = ()
-    interval: float = 0.5
-    timeout: float = 1
-    rise: int = 3
-    fall: int = 3
 
 
 @dataclass(frozen=True)
@@ -110,7 +98,7 @@ class Appliance:
         return any(gateway in prefix for prefix in self.gateways)
 
 
-Host = Node | Gateway | Appliance
+Host = Node | Gateway | Appliance | Responder
 
 
 @dataclass(frozen=True)
@@ -153,6 +141,7 @@ class Config:
     sites: tuple[Site, ...] = ()
     gateways: tuple[Gateway, ...] = ()
     appliances: tuple[Appliance, ...] = ()
+    steering: Steering = field(default_factory=Steering)
     warnings: tuple[str, ...] = ()
 
     @property
@@ -212,9 +201,9 @@ class Config:
 
     @cached_property
     def hosts(self) -> dict[str, Host]:
-        """All that `run` can be, by name."""
-        every: list[Host] = [*self.nodes, *self.gateways, *self.appliances]
-        return {each.name: each for each in every}
+        """All that `run` can be, by name. Any of the others may also be a responder."""
+        every: list[Host] = [*self.steering.responders, *self.nodes, *self.gateways]
+        return {each.name: each for each in every + list(self.appliances)}
 
     def host(self, name: str | None) -> Host:
         """Without a name, the one that has this machine's."""

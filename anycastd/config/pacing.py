@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from anycastd.config.model import Check
+from anycastd.config.check import Check
 from anycastd.config.tables import Reader, Table
 
 USUAL_PORTS = {"http": 80, "https": 443}
@@ -14,10 +14,14 @@ _CHECK: dict[str, Any] = {"interval": 0.25, "timeout": 0.25, "rise": 2, "fall": 
 _MOST_CHECKS_A_SECOND = {"tcp": 2000, "http": 800, "https": 80}
 
 
+def least_interval(kind: str, count: int) -> float:
+    return count / _MOST_CHECKS_A_SECOND[kind]
+
+
 def paced(reader: Reader, fields: dict[str, Any], count: int, complaint: str) -> Check:
     """As often as the fields say, or as a daemon can check so many hosts."""
     check = Check(**_CHECK | fields)
-    least = count / _MOST_CHECKS_A_SECOND[check.type]
+    least = least_interval(check.type, count)
     if least > check.interval:
         reader.warnings.append(
             f"{complaint} for a {check.type} check every {check.interval:g} s, "

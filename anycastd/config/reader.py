@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from anycastd import keyfile
-from anycastd.config import policies
+from anycastd.config import policies, steering
+from anycastd.config.check import Check
 from anycastd.config.inspection import Inspection
-from anycastd.config.model import Check, Config, Node, Routing, ServiceEntry
+from anycastd.config.model import Config, Node, Routing, ServiceEntry
 from anycastd.config.pacing import USUAL_PORTS
 from anycastd.config.sites import Sites
 from anycastd.config.tables import ConfigError, Reader, Table, read_document
@@ -21,7 +22,7 @@ MAX_SERVICES = 1024
 
 _THIN_ENTROPY = 23  # bits
 _OF_HOMING = ("service", "node", "site", "director", "server")
-_OF_OTHER_ROLES = ("gateway", "appliance")
+_OF_OTHER_ROLES = ("gateway", "appliance", *steering.HEADINGS)
 _HEADINGS = ("cluster", "routing", *_OF_HOMING, *_OF_OTHER_ROLES)
 
 
@@ -45,7 +46,9 @@ def load(path: Path, *, with_keys: bool = True, own: Collection[str] = ()) -> Co
     reader.check_slots(cluster, holders)
     sites.check(cluster, services, plain)
     inspection = Inspection(reader, document, nodes)
-    named = [each for each in nodes + inspection.hosts if each.good.get("name") in own]
+    dns = steering.SteeringTables(reader, document, holders, plain + sites.directors)
+    hosts = nodes + inspection.hosts + dns.responders
+    named = [each for each in hosts if each.good.get("name") in own]
     with_keys = with_keys and (not named or named[0] in nodes)
     if len(services) <= MAX_SERVICES:
         policies.check(reader, cluster, services, nodes)
@@ -79,6 +82,7 @@ def load(path: Path, *, with_keys: bool = True, own: Collection[str] = ()) -> Co
         gateways=inspection.build_gateways(),
         appliances=inspection.build_appliances(),
         secrets=tuple(filter(None, secrets)) if all(secrets) else (),
+        steering=dns.build(path.absolute().parent),
         warnings=tuple(reader.warnings),
         key_file=cluster.good.pop("key_file", None),
         **cluster.good,

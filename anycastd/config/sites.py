@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from anycastd.config import policies
-from anycastd.config.model import Check, Config, Node, Site
+from anycastd.config.check import Check
+from anycastd.config.model import Config, Node, Site
 from anycastd.config.pacing import paced
 from anycastd.config.tables import Reader, Table
 from anycastd.core.strategies import Policy, strategy_of

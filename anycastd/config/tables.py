@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from anycastd.config import steering_values as dns
 from anycastd.config import values
 from anycastd.errors import Refusal
 
@@ -136,10 +137,51 @@ _KEYS: Mapping[str, Mapping[str, Callable[[object], object]]] = {
         "state": values.appliance_state,
         "metrics": values.listener,
     },
+    "steering": {"locations": values.text, "latencies": values.text, "rate_limit": dns.rate_limit},
+    "responder": {"name": values.name, "listen": dns.listen, "metrics": values.listener},
+    "zone": {
+        "name": dns.domain,
+        "nameservers": dns.domains,
+        "contact": dns.contact,
+        "serial": dns.serial,
+        "ttl": dns.ttl,
+        "negative_ttl": dns.ttl,
+    },
+    "profile": {
+        "name": values.name,
+        "domain": dns.domains,
+        "method": dns.method,
+        "endpoint": lambda written: written,
+        "check": lambda written: written,
+        "state": dns.state,
+        "ttl": dns.ttl,
+        "short_ttl": dns.ttl,
+        "limit": dns.up_to_1000,
+        "function": dns.function,
+        "fallback": dns.fallback,
+    },
+    "profile.check": _REMOTE_CHECK,
+    "profile.endpoint": {
+        "name": values.name,
+        "address": dns.addresses,
+        "cname": dns.domain,
+        "profile": values.name,
+        "state": dns.state,
+        "node": values.name,
+        "check": lambda written: written,
+        "priority": dns.up_to_1000,
+        "weight": dns.up_to_1000,
+        "region": dns.region,
+        "regions": dns.regions,
+        "subnets": dns.subnets,
+        "coordinates": dns.coordinates,
+    },
+    "profile.endpoint.check": {**_REMOTE_CHECK, "address": values.check_address},
 }
 _REPEATED = (
     *("service", "node", "site", "director", "server"),
     *("gateway", "gateway.endpoint", "appliance"),
+    *("responder", "zone", "profile", "profile.endpoint"),
 )
 _REQUIRED = {
     "cluster": (),
@@ -155,6 +197,13 @@ _REQUIRED = {
     "gateway.endpoint": ("interface", "id"),
     "gateway.check": ("type",),
     "appliance": ("name", "address"),
+    "steering": (),
+    "responder": ("name", "listen"),
+    "zone": ("name", "nameservers"),
+    "profile": ("name", "method"),
+    "profile.check": ("type",),
+    "profile.endpoint": (),
+    "profile.endpoint.check": ("type",),
 }
 _ONLY_FOR = {
     "address": ("tcp", "http", "https"),

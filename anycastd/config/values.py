@@ -53,8 +53,11 @@ def interfaces(value: object) -> tuple[str, ...]:
 
 def interface(value: object) -> str:
     with contextlib.suppress(ValueError):
-        return interfaces(text(value))[0]
-    raise ValueError(f'{show(value)} names no interface: write one as in "eth1"')
+        if not re.search(r"^lo$|^inspect-|[*?]", result := interfaces(text(value))[0]):
+            return result
+    raise ValueError(
+        f'{show(value)} names no interface that traffic can come by: write one as in "eth1"'
+    )
 
 
 def texts(value: object) -> tuple[str, ...]:
@@ -127,29 +130,29 @@ def next_hop(value: object) -> tuple[Address, ...]:
 
 
 def appliance_state(value: object) -> str:
-    return _one_of(["active", "draining"], value)
+    return one_of(["active", "draining"], value)
 
 
 def encapsulation(value: object) -> str:
-    return _one_of(HEADER_LENGTHS, value)
+    return one_of(HEADER_LENGTHS, value)
 
 
 def strategy(value: object) -> str:
     if value == "redirect":
         raise ValueError("that is nginx's job: remove it, and see `anycastd example nginx`")
-    return _one_of(STRATEGIES, value)
+    return one_of(STRATEGIES, value)
 
 
 def first_hop(value: object) -> str:
-    return _one_of(FIRST_HOP_LENGTHS, value)
+    return one_of(FIRST_HOP_LENGTHS, value)
 
 
 def table(value: object) -> str:
-    return _one_of(["maglev", "rendezvous"], value)
+    return one_of(["maglev", "rendezvous"], value)
 
 
 def server_state(value: object) -> str:
-    return _one_of(["filling", "active", "draining"], value)
+    return one_of(["filling", "active", "draining"], value)
 
 
 def weight(value: object) -> int:
@@ -197,7 +200,7 @@ def flood_rate(value: object) -> int:
     return whole_number(value, 100, 10_000_000)
 
 
-def _one_of(choices: Collection[str], value: object) -> str:
+def one_of(choices: Collection[str], value: object) -> str:
     if (choice := text(value).lower()) not in choices:
         written = " or ".join(f'"{each}"' for each in choices)
         raise ValueError(f"this version has no {show(value)}: write {written}")
@@ -289,19 +292,19 @@ def announcement(value: object) -> Prefix | None:
 def method(value: object) -> str:
     if text(value).lower() == "frr":
         raise ValueError('for FRR write "command", with what `anycastd example frr` prints')
-    return _one_of(["bird", "command"], value)
+    return one_of(["bird", "command"], value)
 
 
 def drain(value: object) -> str:
-    return _one_of(["withdraw", "prepend"], value)
+    return one_of(["withdraw", "prepend"], value)
 
 
 def check_type(value: object) -> str:
-    return _one_of(["tcp", "http", "https", "command"], value)
+    return one_of(["tcp", "http", "https", "command"], value)
 
 
 def remote_check_type(value: object) -> str:
-    return _one_of(["tcp", "http", "https"], value)
+    return one_of(["tcp", "http", "https"], value)
 
 
 def check_seconds(value: object) -> float:

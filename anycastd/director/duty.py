@@ -93,6 +93,10 @@ class Duty:
                     self._apply()
                     await self._wake.wait()
 
+    @property
+    def has_server(self) -> bool:
+        return self._pool.is_fit
+
     def server_for(self, ends: Ends) -> str:
         return self._pool.server_for(ends)
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from anycastd import config
+from anycastd.config.steering_model import Responder
 from anycastd.datapath import requirements
 from anycastd.datapath.interface import Role
-from anycastd.doctor import cluster, firewall, host
+from anycastd.doctor import cluster, firewall, host, responder
 from anycastd.doctor.findings import Finding, Patient, failed, ok, warning
 from anycastd.errors import Refusal
 from anycastd.ops import control
@@ -30,10 +31,16 @@ def examine(
     findings += [warning("cluster file", each, "") for each in loaded.warnings] or [
         ok("cluster file", f"It is sound, and this is {node.name}.")
     ]
-    if not isinstance(node, config.Node):
-        from anycastd.doctor import roles
+    if loaded.steering.responder(node.name):
+        findings += responder.look(loaded.steering, status)
+    if isinstance(node, config.Gateway | config.Appliance):
+        from anycastd.doctor import inspection
 
-        return [*findings, *roles.look(loaded, node, status)], {}
+        findings += inspection.look(loaded, node, status)
+    if not isinstance(node, config.Node):
+        if not status:
+            findings.append(warning("daemon", "None answers.", "Start it with `anycastd run`."))
+        return findings[isinstance(node, Responder) :], {}  # which needs no privileges
     patient = Patient(Role(loaded, node, run_dir), status)
     if findings[0].verdict == "ok":
         findings += _all_of(patient)

@@ -48,8 +48,10 @@ PASSAGE = Pair(
 )
 
 
-def forwards(version: int) -> bool:
-    return version in _versions() and bool(int(_sysctl(version, "all", "forwarding").read_text()))
+def forwards(version: int, interface: str = "all") -> bool:
+    return version in _versions() and bool(
+        int(_sysctl(version, interface, "forwarding").read_text())
+    )
 
 
 @network.netlink_errors_as_os_errors()
@@ -71,9 +73,9 @@ def keep(pair: Pair) -> tuple[int, int]:
             raise OSError(errno.ENODEV, f"{pair.entrance.name} has just been deleted")
         for end, link in zip(pair, links, strict=True):
             _tune(end)
-            if ~link["flags"] & (_IFF_UP | _IFF_NOARP):
+            if ~link["flags"] & (_IFF_UP | _IFF_NOARP) or link.get("IFLA_MTU") != _MTU:
                 flags = _IFF_UP | _IFF_NOARP
-                netlink.link("set", index=link["index"], flags=flags, mask=flags)
+                netlink.link("set", index=link["index"], flags=flags, mask=flags, mtu=_MTU)
         for end, other in zip(pair, reversed(links), strict=True):
             if end.table:
                 _route(netlink, end, other["index"])
@@ -87,9 +89,10 @@ def remove(pair: Pair) -> bool:
     with IPRoute() as netlink:
         for end in pair:
             for version in _versions() if end.table else ():
-                if _has_rule(netlink, end, version):
-                    netlink.rule("del", **_rule(end, version))
-                    found = True
+                with _unless(errno.EOPNOTSUPP, errno.EAFNOSUPPORT):  # a kernel without rules
+                    if _has_rule(netlink, end, version):
+                        netlink.rule("del", **_rule(end, version))
+                        found = True
             if (link := _find(netlink, end)) and link.get("IFLA_ADDRESS") == end.address:
                 netlink.link("del", index=link["index"])
                 found = True
@@ -162,9 +165,9 @@ def _sysctl(version: int, interface: str, name: str) -> Path:
 
 
 @contextlib.contextmanager
-def _unless(code: int) -> Iterator[None]:
+def _unless(*codes: int) -> Iterator[None]:
     try:
         yield
     except NetlinkError as error:
-        if error.code != code:
+        if error.code not in codes:
             raise

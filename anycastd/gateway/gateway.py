@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # Between two counts of the flows: seconds, or times as long as the last took if that is more.
 _LEAST_REST, _REST_BY_WORK = 0.5, 50
+_REST_FOR_MTUS = 1.0
 
 
 class GatewayPart(HookedPart[GatewayPrograms]):
@@ -34,8 +35,8 @@ class GatewayPart(HookedPart[GatewayPrograms]):
     async def _load(self, cluster: Config, before: GatewayPrograms | None) -> GatewayPrograms:
         gateway = cluster.host(self._name)
         assert isinstance(gateway, Gateway)
-        appliances, known = cluster.appliances_of(gateway), before.pool.healths if before else {}
-        pool = await trio.to_thread.run_sync(Pool, gateway, appliances, known)
+        appliances, earlier = cluster.appliances_of(gateway), before.pool if before else None
+        pool = await trio.to_thread.run_sync(Pool, gateway, appliances, earlier)
         await checks.check_newcomers(pool.healths)
         return await trio.to_thread.run_sync(GatewayPrograms, gateway, pool)
 
@@ -44,10 +45,19 @@ class GatewayPart(HookedPart[GatewayPrograms]):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(checks.watch_all, loaded.pool.healths, changed.set)
             nursery.start_soon(self._count_flows, loaded)
+            nursery.start_soon(self._follow_path_mtus)
             while True:
                 loaded.write_pool()
                 self._log_health(loaded.pool)
-                await changed.wait()
+                with trio.move_on_after(loaded.gateway.check.interval):
+                    await changed.wait()
+
+    async def _follow_path_mtus(self) -> None:
+        """The kernel does not tell when it learns or forgets one."""
+        while True:
+            began = trio.current_time()
+            await self._catch_up()
+            await trio.sleep(max(_REST_FOR_MTUS, _REST_BY_WORK * (trio.current_time() - began)))
 
     async def _count_flows(self, loaded: GatewayPrograms) -> None:
         while True:

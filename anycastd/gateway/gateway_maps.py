@@ -39,6 +39,12 @@ def problems(
     return [*_of_endpoints(gateway, found), *_of_ways(gateway, appliances, found)]
 
 
+def largest_packet(gateway: Gateway, found: network.Network) -> int:
+    """That an endpoint may bring."""
+    names = {each.interface for each in gateway.endpoints}
+    return max((each.mtu for each in found.interfaces.values() if each.name in names), default=0)
+
+
 def _of_endpoints(gateway: Gateway, found: network.Network) -> Iterator[str]:
     interfaces = {each.name: each for each in found.interfaces.values()}
     for name in (each.interface for each in gateway.endpoints):
@@ -48,20 +54,31 @@ def _of_endpoints(gateway: Gateway, found: network.Network) -> Iterator[str]:
             yield f"The endpoint {name} cannot be hooked: name its bridge or bond, if it has one."
         elif not interfaces[name].up:
             yield f"The endpoint {name} is down: bring it up."
+        elif versions := [v for v in (4, 6) if devices.forwards(v, name if v == 4 else "all")]:
+            yield (
+                f"This host forwards IPv{versions[0]} from {name}, which would pass uninspected "
+                "without the hooks: turn forwarding off."
+            )
 
 
 def _of_ways(
     gateway: Gateway, appliances: Sequence[Appliance], found: network.Network
 ) -> Iterator[str]:
     names = {each.interface for each in gateway.endpoints}
-    largest = max((each.mtu for each in found.interfaces.values() if each.name in names), default=0)
+    largest = largest_packet(gateway, found)
     for each in appliances:
         if each.address not in found.routes:
             yield f"There is no route to {each.name} ({each.address}): add one."
         elif (mtu := found.route_mtus[each.address]) < largest + OVERHEAD:
+            way = found.interfaces[found.routes[each.address]].name
             yield (
-                f"The way to {each.name} takes {mtu} bytes, so no packet over {mtu - OVERHEAD} "
-                f"passes: raise its MTU to {largest + OVERHEAD}, or lower that of the endpoints."
+                f"The way to {each.name} takes {mtu} bytes, "
+                f"so no packet over {mtu - OVERHEAD} passes: "
+                + (
+                    f"reach it by another interface than the endpoint {way}."
+                    if way in names
+                    else f"raise its MTU to {largest + OVERHEAD}, or lower that of the endpoints."
+                )
             )
 
 
@@ -88,6 +105,7 @@ class GatewayPrograms(Loaded):
         """Takes a pool whose every check has a verdict."""
         self.gateway, self.pool = gateway, pool
         self._keepers: set[Address] = set()
+        self._healthy: set[str] | None = None  # for the rows that are in use
         self._found = network.Network({}, True, {}, 0)
         self._writing = threading.Lock()  # health changes in trio's thread, the network in another
         addresses = [each.address for each in pool.appliances.values()]
@@ -95,10 +113,13 @@ class GatewayPrograms(Loaded):
         self.write_pool()
 
     def write_pool(self) -> None:
-        """The rows first, so that a flow that has to leave its appliance finds another."""
-        rows, self._keepers = self.pool.encode()
-        self._rows.swap_in(rows)
-        self._write_appliances()
+        """If it has changed. The rows first, so that a flow that has to move finds where to."""
+        if (healthy := self.pool.healthy) != self._healthy:
+            self._rows.swap_in(self.pool.encode())
+            self._healthy = healthy
+        if (keepers := self.pool.keepers(time.monotonic())) != self._keepers:
+            self._keepers = keepers
+            self._write_appliances()
 
     def count_flows(self) -> Counter[Address]:
         """Those that have not expired, by appliance. It walks the whole table."""

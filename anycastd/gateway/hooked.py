@@ -194,7 +194,10 @@ class HookedPart(Part, Generic[_L]):
                 async with self._attaching:
                     return await trio.to_thread.run_sync(self._attach, self._loaded)
             except (Refusal, OSError) as error:
-                log.warning("Could not follow the network, and will try again: %s", error)
+                problem = f"The daemon cannot follow the network ({error}): it keeps trying."
+                if problem not in self._problems:
+                    log.warning("%s", problem)
+                    self._problems = [problem]
                 await trio.sleep(_REST_FOR_ROUTES)
 
     def _attach(self, loaded: _L) -> None:

@@ -1,9 +1,11 @@
 """Health checks: one try of each kind, and repeating it."""
 
+import dataclasses
 import datetime
 import os
 import ssl
 from collections.abc import Callable, Iterable, Mapping
+from ipaddress import ip_address
 
 import h11
 import trio
@@ -61,14 +63,25 @@ async def try_once(check: Check) -> str | None:
     """Returns what is wrong."""
     if check.type == "command":
         return await run_command(check.command, check.timeout)
-    place = endpoint(check.address, check.port)
+    place = (
+        f"{check.resolves}:{check.port}" if check.resolves else endpoint(check.address, check.port)
+    )
     with trio.move_on_after(check.timeout):
         try:
-            problem = await _call(check)
+            problem = await (_call_by_name(check) if check.resolves else _call(check))
         except (OSError, trio.BrokenResourceError, h11.ProtocolError) as error:
             problem = _describe(error)
         return problem and f"{place}: {problem}"
     return f"{place}: no answer in {check.timeout:g} s"
+
+
+async def _call_by_name(check: Check) -> str | None:
+    """At the first of its addresses, as a client would."""
+    try:
+        found = await trio.socket.getaddrinfo(check.resolves, None, type=trio.socket.SOCK_STREAM)
+    except trio.socket.gaierror as error:
+        return f"it does not resolve ({error.strerror})"
+    return await _call(dataclasses.replace(check, address=ip_address(found[0][4][0])))
 
 
 async def _call(check: Check) -> str | None:

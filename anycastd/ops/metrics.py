@@ -31,7 +31,11 @@ class _Snapshot(Collector):
     def collect(self) -> Iterator[Metric]:
         status = self._status
         peers, routes = status["peers"], status["routes"]
-        about = [status["node"], status["datapath"], importlib.metadata.version("anycast-tcp")]
+        about = [
+            status["node"],
+            status["datapath"] or "",
+            importlib.metadata.version("anycast-tcp"),
+        ]
         yield _gauge("info", "What runs here.", "node datapath version", [(*about, 1)])
         for name, meaning, value in (
             ("ready", "The hooks are on.", status["ready"]),
@@ -69,6 +73,17 @@ class _Snapshot(Collector):
             rows = [(a["name"], a["flows"]) for a in gateway["appliances"]]
             yield _gauge("appliance_flows", "In the gateway's table.", "appliance", rows)
             yield _gauge("gateway_max_flows", "The table's size.", "", [(gateway["max_flows"],)])
+        if steering := status["steering"]:
+            ends = [(p["name"], each) for p in steering["profiles"] for each in p["endpoints"]]
+            rows = [(profile, each["name"], each["healthy"]) for profile, each in ends]
+            yield _gauge("endpoint_healthy", "A DNS endpoint's health.", "profile endpoint", rows)
+            labels = ["profile", "endpoint"]
+            answers = CounterMetricFamily(
+                "anycastd_endpoint_answers", "That had it.", labels=labels
+            )
+            for profile, each in ends:
+                answers.add_metric([profile, each["name"]], each["answers"])
+            yield answers
         for name, value in status["counters"].items():
             yield CounterMetricFamily(f"anycastd_{name}", "See the manual's counters.", value)
 

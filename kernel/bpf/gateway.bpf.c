@@ -27,6 +27,8 @@ enum counter {
 #include "tables.h"
 #include "too_big.h"
 
+#define ETHERTYPE_VLAN 0x8100
+#define ETHERTYPE_OUTER_VLAN 0x88a8
 #define MAX_ENDPOINTS 1024
 #define MAX_APPLIANCES 1024
 #define MAX_OWN_ADDRESSES 16384
@@ -108,12 +110,15 @@ static __always_inline __be32 appliance_by_hash(const struct conversation *key)
 	return row ? *row : 0;
 }
 
-static __noinline struct entry *begin_flow(const struct conversation *key, __u64 now, bool replaces)
+static __noinline struct entry *begin_flow(const struct conversation *key, __u64 now, const struct entry *old)
 {
 	struct entry fresh = { now + CLOSED_NS, bpf_get_prandom_u32(), appliance_by_hash(key), {}, 0, 0 };
 
+	/* The old connection may live on, if its appliance has refused what seemed to end it. */
+	if (old && old->expires > now && (old->ends & ENDED_BOTH_WAYS) != ENDED_BOTH_WAYS)
+		fresh.appliance = old->appliance;
 	/* The other direction may be doing the same on another CPU. */
-	if (!bpf_map_update_elem(&flows, key, &fresh, replaces ? BPF_ANY : BPF_NOEXIST))
+	if (!bpf_map_update_elem(&flows, key, &fresh, old ? BPF_ANY : BPF_NOEXIST))
 		count(FLOWS_BEGUN);
 	return bpf_map_lookup_elem(&flows, key);
 }
@@ -334,6 +339,13 @@ static __always_inline int give_back(struct __sk_buff *skb, __u32 l3)
 				     bpf_redirect(endpoint->ifindex, 0);
 }
 
+/* The stack strips any number of tags of VLAN 0, and would then route what we have not seen. */
+static __always_inline bool hides_behind_tags(struct __sk_buff *skb)
+{
+	return skb->vlan_present && !(skb->vlan_tci & 0xfff) &&
+	       (skb->protocol == bpf_htons(ETHERTYPE_VLAN) || skb->protocol == bpf_htons(ETHERTYPE_OUTER_VLAN));
+}
+
 SEC("tc")
 int anycastd_gate(struct __sk_buff *skb)
 {
@@ -344,7 +356,8 @@ int anycastd_gate(struct __sk_buff *skb)
 	int verdict;
 
 	if (!family)
-		return HOOK_NEXT;
+		return hides_behind_tags(skb) && bpf_map_lookup_elem(&by_interface, &ifindex) ? drop(DROPPED_MALFORMED) :
+												HOOK_NEXT;
 	if (was_cut) {
 		ifindex = skb->mark;
 		skb->mark = 0;

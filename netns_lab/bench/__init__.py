@@ -8,6 +8,7 @@ PARTS = {
     "director": "a director's time for one packet, and for a change of health",
     "tables": "Maglev and rendezvous beside a hash ring: balance, disruption, time",
     "gateway": "a gateway and an appliance, against plain forwarding",
+    "dns": "a responder beside gdnsd, and look-ups among a million prefixes",
     "queue": "the daemon's CPU for a packet that it forwards",
     "idle": "a daemon's memory, CPU and time to start",
     "cluster": "32 daemons that start at once",

@@ -57,10 +57,10 @@ class Section(NamedTuple):
 
 
 @contextlib.contextmanager
-def on_one_cpu() -> Iterator[None]:
+def on_one_cpu(cpu: int | None = None) -> Iterator[None]:
     """With every process that starts meanwhile. The kernel's work on veth follows the sender."""
     allowed = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {max(allowed)})
+    os.sched_setaffinity(0, {max(allowed) if cpu is None else cpu})
     try:
         yield
     finally:

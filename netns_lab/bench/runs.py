@@ -12,7 +12,17 @@ from rich.console import Console
 from rich.table import Table
 
 from netns_lab import scale
-from netns_lab.bench import chart, daemons, director, gateway, paths, programs, queued, tables
+from netns_lab.bench import (
+    chart,
+    daemons,
+    director,
+    gateway,
+    paths,
+    programs,
+    queued,
+    steering,
+    tables,
+)
 from netns_lab.bench.method import Plan, Section, on_one_cpu, rounded
 from netns_lab.host import LabError, tool
 from netns_lab.product import Cluster
@@ -27,6 +37,7 @@ _PARTS: Mapping[str, Callable[[Plan], Iterator[Section]]] = {
     "director": director.costs,
     "tables": tables.against_a_ring,
     "gateway": gateway.against_forwarding,
+    "dns": steering.against_gdnsd,
     "queue": queued.against_a_plain_loop,
     "idle": daemons.idle,
     "cluster": daemons.large_cluster,
@@ -36,6 +47,7 @@ _TOOLS = {
     "paths": ("nginx", "curl", "ab"),
     "rivals": ("nginx", "haproxy"),
     "gateway": ("nginx",),
+    "dns": ("dnsperf", "gdnsd"),
     "cluster": ("nginx", "curl"),
 }
 
@@ -51,8 +63,8 @@ def run(names: Sequence[str], setup: Setup, rounds: int, chart_file: Path | None
     console, sections = Console(highlight=False, markup=False), []
     console.print(conditions := _conditions(setup, rounds), soft_wrap=True)
     for name in dict.fromkeys(names or possible):
-        # One CPU cannot carry a whole cluster, even an idle one.
-        with contextlib.nullcontext() if name == "cluster" else on_one_cpu():
+        # One CPU cannot carry a whole cluster, even an idle one. DNS picks its CPUs itself.
+        with contextlib.nullcontext() if name in ("cluster", "dns") else on_one_cpu():
             for section in _PARTS[name](Plan(setup, rounds)):
                 console.print(f"\n{section.title}", style="bold", soft_wrap=True)
                 console.print(_tabulate(section))

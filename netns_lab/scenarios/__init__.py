@@ -21,8 +21,10 @@ from netns_lab.scenarios import (
     packets,
     paths,
     sites,
+    steering,
 )
 from netns_lab.stage import Stage
+from netns_lab.steering import Steered
 from netns_lab.traffic import Tally
 
 
@@ -36,7 +38,7 @@ class Scenario:
     # The others check for the announcements, asks and resets of `sequence`.
     takes_strategies: bool = False
     hosts: Sequence[str] = ()  # in place of the plain nodes
-    cluster: type[Cluster] | None = None  # for hosts that are neither nodes nor of sites
+    cluster: type[Cluster] | None = None  # for the other roles
 
     @property
     def summary(self) -> str:
@@ -76,5 +78,6 @@ SCENARIOS = {
         Scenario(sites.pool_change, hosts=sites.ONE_SITE),
         Scenario(sites.director_failover, hosts=sites.WITH_STANDBY),
         Scenario(inspection.gateway_appliance, hosts=HOSTS, cluster=Inspection),
+        Scenario(steering.dns_failover, hosts=steering.HOSTS, cluster=Steered),
     )
 }

@@ -74,15 +74,28 @@ def _tally(what: str, connections: Sequence[_Lasting], note: str = "") -> Tally:
     return Tally(what, len(connections), failures, note=note)
 
 
-def bgp_drain(stage: Stage) -> Iterator[Tally]:
-    """With BIRD everywhere, each node in turn is drained and brought back. Then a check fails."""
+def route_by_bgp(stage: Stage) -> bgp.Bgp:
+    """Returns when each node announces the VIPs: while it is healthy, or in a control by hand."""
     lab, cluster = stage.lab, stage.cluster
     network = bgp.Bgp(lab)
-    cluster.more = {
+    cluster.more |= {
         "cluster": '\n[routing]\nmethod = "bird"\n',
         "service": _CHECK,
     } | {node.name: f'bird_socket = "{bgp.socket_of(node)}"\n' for node in lab.nodes}
     cluster.write_file()
+    for node in lab.nodes:
+        if stage.datapath:
+            cluster.call(node, "reload")
+        else:
+            network.announce_by_hand(node, on=True)
+    network.await_next_hops(lab.nodes)
+    return network
+
+
+def bgp_drain(stage: Stage) -> Iterator[Tally]:
+    """With BIRD everywhere, each node in turn is drained and brought back. Then a check fails."""
+    lab, cluster = stage.lab, stage.cluster
+    network = route_by_bgp(stage)
 
     def steer(node: Host, command: str, *, on: bool) -> None:
         if stage.datapath:
@@ -90,9 +103,6 @@ def bgp_drain(stage: Stage) -> Iterator[Tally]:
         else:
             network.announce_by_hand(node, on=on)
 
-    for node in lab.nodes:
-        steer(node, "reload", on=True)
-    network.await_next_hops(lab.nodes)
     with _lasting(stage, _LONG_CONNECTIONS) as connections:
         for node in lab.nodes:
             steer(node, "drain", on=False)

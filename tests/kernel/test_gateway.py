@@ -12,6 +12,7 @@ from inspecting import ENDS, Wire, await_counters, option, options, wrap
 from inspecting import rig as rig
 from scapy.layers.inet import ICMP, IP, TCP, UDP, fragment
 from scapy.layers.inet6 import ICMPv6EchoReply, ICMPv6EchoRequest, IPv6ExtHdrFragment, fragment6
+from scapy.layers.l2 import Dot1Q, Ether
 from sockets import accept, assert_works, connect, kernel_counter, listen
 from test_deploying import scrape
 from test_lifecycle import anycastd, run_arguments, snapshot
@@ -20,7 +21,7 @@ from wire import icmp_error, ip
 from netns_lab import Lab, links, servers, traffic
 from netns_lab.host import LabError, run, wait_until
 from netns_lab.inspection import ENDPOINT, ENDPOINT_ID, LINK, Inspection
-from netns_lab.product import Cluster
+from netns_lab.product import Cluster, run_dir
 from netns_lab.sites import layout_for
 
 HERE = "10.0.1.2"
@@ -146,8 +147,10 @@ def test_only_the_flows_own_cookie_lets_a_packet_out(rig, family):
     answer = segment(family, flags="R", back=True)  # the appliance's own
     rearranged = [option(2, bytes(8)), cookie, option(3, bytes(124), 7), endpoint]
     play.uplink.send(sent.back(rearranged, answer, chksum=None))
+    frame = Ether(src=play.endpoint.own, dst=play.endpoint.far) / Dot1Q(vlan=0) / Dot1Q(vlan=0)
+    play.endpoint.socket.send(bytes(frame / segment(family)))
     assert play.left(1) == [bytes(answer)]
-    drops = {"no_cookie": 3, "wrong_cookie": 2, "unknown_flow": 3, "stranger": 1, "malformed": 4}
+    drops = {"no_cookie": 3, "wrong_cookie": 2, "unknown_flow": 3, "stranger": 1, "malformed": 5}
     await_counters(rig, rig.gateway, returned=1, **{f"dropped_{k}": n for k, n in drops.items()})
 
 
@@ -204,10 +207,19 @@ def test_a_flow_moves_only_when_its_appliance_fails(rig):
         return {a["address"]: a["flows"] for a in rig.status(rig.gateway)["gateway"]["appliances"]}
 
     wait_until(lambda: counted() == new + Counter(second), "the count of flows")
-    for each in rig.appliances:
-        rig.lab.cut(each)
-    rig.await_health([])
-    assert len(play.owners(flows)) == len(flows)
+    # The checks fail one by one, and pass again one by one.
+    for healthy in (0, 3):
+        for each in rig.appliances:
+            (rig.lab.mend if healthy else rig.lab.cut)(each)
+
+        def has_come(healthy=healthy):
+            assert play.owners(flows) == second
+            return (
+                sum(a["healthy"] for a in rig.status(rig.gateway)["gateway"]["appliances"])
+                == healthy
+            )
+
+        wait_until(has_come, "the verdicts")
     rig.appliances.remove(fw2)
     rig.reload(rig.gateway)
     assert set(play.owners(flows)) == {FW["fw1"], FW["fw3"]}
@@ -275,6 +287,28 @@ def test_on_a_narrow_way_senders_are_told(rig):
     with pytest.raises(LabError):
         rig.lab.client.run("ping", "-c1", "-W0.1", "-Mdont", "-s1472", lab.address(rig.server, 4))
     assert rig.counters()["gateway_dropped_too_big"] == 1
+
+
+def test_a_narrow_hop_further_on_is_found(rig):
+    lab, gateway = rig.lab, rig.gateway
+    rig.start()
+    rig.divert()
+
+    def problems():
+        return " ".join(rig.status(gateway)["gateway"]["problems"])
+
+    gateway.sysctl({"net.ipv4.ip_forward": 1})
+    wait_until(lambda: "turn forwarding off" in problems(), "the problem")
+    gateway.sysctl({"net.ipv4.ip_forward": 0})
+    rig.appliances[0].ip("link set eth0 mtu 1500")  # which drops without a word
+    doctor = anycastd(gateway, "doctor", "--config", rig.file, "--run-dir", run_dir(gateway))
+    assert re.findall(r"failed +way to (\w+)", doctor.stdout) == ["fw1"]
+    for each in rig.appliances:
+        rig.set_mtu(each, 1500)
+    assert not traffic.downloads(lab, 4, 1).failures
+    assert "no packet over 1444 passes" in problems()
+    gateway.ip("route flush cache")
+    wait_until(lambda: not problems(), "the MTU to be forgotten")
 
 
 def test_another_tunnels_super_packets_pass():

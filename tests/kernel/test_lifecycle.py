@@ -75,6 +75,7 @@ def test_status(lab, paris, cluster):
         "pool": None,
         "gateway": None,
         "appliance": None,
+        "steering": None,
         "claims": 0,
         "ready": True,
         "observing": False,

@@ -7,6 +7,7 @@ import pytest
 from anycastd import config, display
 from anycastd.gateway.appliance import AppliancePrograms
 from anycastd.gateway.gateway_maps import GatewayPrograms
+from anycastd.gateway.pool import Pool
 
 SOUND = """
 [[gateway]]
@@ -103,3 +104,21 @@ def test_each_mistake_is_named_once(load, old, new, mistake):
 def test_python_and_the_kernel_number_the_counters_alike(programs):
     source = (Path(__file__).parents[2] / f"kernel/bpf/{programs.kind}.bpf.c").read_text()
     assert tuple(re.findall(r"^\t(\w+),$", source.lower(), re.MULTILINE)) == programs.counter_names
+
+
+def test_flows_move_only_for_good_reason(load):
+    cluster = load(SOUND.replace('gateways = ["10.8.0.0/24"]', ""))
+    pool = Pool(cluster.gateways[0], cluster.appliances, None)
+    first, second = pool.healths.values()
+
+    def keepers(now):
+        return sorted(each.packed[2] for each in pool.keepers(now))
+
+    first.is_healthy, second.is_healthy = True, False  # by one try
+    assert [keepers(0), keepers(1)] == [[2, 3], [2]]
+    second.is_healthy = True
+    for health in (first, second, first):  # the gateway's link has failed
+        health.note("no answer")
+    assert (pool.healthy, keepers(10)) == ({"cloud"}, [2, 3])
+    second.note(None)  # no, only the first
+    assert [keepers(10.25), keepers(11)] == [[2, 3], [3]]

@@ -1,0 +1,151 @@
+"""Responders, zones and profiles: what holds between them."""
+
+import graphlib
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from anycastd.config.pacing import least_interval
+from anycastd.config.profiles import CHECK, ProfileTables
+from anycastd.config.steering_model import Responder, Steering, Zone
+from anycastd.config.tables import Reader, Table
+
+HEADINGS = ("steering", "responder", "zone", "profile")
+MAX_DEPTH = 10  # profiles on the way to an answer
+MAX_ALL_ENDPOINTS = 10_000
+
+_SOURCE_OF = {"geographic": "locations", "nearest": "locations", "performance": "latencies"}
+
+
+class SteeringTables:
+    """Notes its mistakes as it is made."""
+
+    def __init__(
+        self, reader: Reader, document: dict[str, Any], holders: list[Table], public: list[Table]
+    ) -> None:
+        """Takes the plain nodes and sites, and the hosts that have all of those for peers."""
+        self._reader, is_used = reader, bool(document.keys() & HEADINGS)
+        self._settings = reader.single("steering", document.get("steering", {}))
+        self.responders, self._zones, profiles = (
+            reader.tables(kind, document.get(kind), is_needed=is_used) for kind in HEADINGS[1:]
+        )
+        for tables in (self.responders, self._zones, profiles):
+            reader.require_unique(tables, "name")
+        self._profiles = [ProfileTables(reader, each) for each in profiles]
+        self._by_name = {each.name: each for each in self._profiles}
+        self._by_domain: dict[str, ProfileTables] = {}
+        self._order: list[ProfileTables] = []
+        if sum(len(each.endpoints) for each in self._profiles) > MAX_ALL_ENDPOINTS:
+            reader.mistakes.append(f"the profiles have over {MAX_ALL_ENDPOINTS:,} endpoints in all")
+        for each in self._profiles:
+            self._check_profile(each)
+        self._check_nodes(holders, public)
+        # What follows would only repeat a mistake in a name.
+        if all(each.good.get("name") and not each.bad for each in (*self._zones, *profiles)):
+            self._check_references()
+            self._check_nesting()
+
+    def build(self, directory: Path) -> Steering:
+        """Of a file without mistakes."""
+        counts = Counter(kind for each in self._profiles for kind in each.check_counts())
+        least = {kind: least_interval(kind, count) for kind, count in counts.items()}
+        for kind, seconds in least.items():
+            if seconds > CHECK["interval"]:
+                self._reader.warnings.append(
+                    f"With so many {kind} checks, each is made only every {seconds:.3g} s."
+                )
+        return Steering(
+            tuple(Responder(**each.good) for each in self.responders),
+            tuple(map(_zone, self._zones)),
+            tuple(each.build(least) for each in self._order),
+            directory if self._order else Path(),
+            **self._settings.good,
+        )
+
+    def _is_in_zone(self, domain: str) -> bool:
+        return any(f".{domain}".endswith(f".{each.good.get('name')}") for each in self._zones)
+
+    def _check_profile(self, profile: ProfileTables) -> None:
+        reader, table = self._reader, profile.table
+        if (key := _SOURCE_OF.get(profile.method or "")) and not self._settings.has(key):
+            reader.wrong(table, "method", f"{profile.method} needs `{key}` under [steering]")
+        for domain in table.good.get("domain", ()):
+            if (first := self._by_domain.setdefault(domain, profile)) is not profile:
+                reader.wrong(table, "domain", f"{first.table.place} has {domain} too")
+
+    def _check_nodes(self, holders: list[Table], public: list[Table]) -> None:
+        reader, names = self._reader, {each.good.get("name") for each in holders}
+        following = [each for p in self._profiles for each in p.endpoints if "node" in each.good]
+        for each in following:
+            if each.good["node"] not in names and None not in names:
+                reader.wrong(each, "node", f"there is no node or site {each.good['node']!r}")
+        able = {each.good.get("name") for each in public}
+        for responder in self.responders if following else ():
+            if responder.good.get("name") not in able | {None}:
+                reader.mistakes.append(
+                    f"{responder.place}: {following[0].place} has a `node`, which only a responder "
+                    "on a node or a director can follow; give it such a host's name"
+                )
+
+    def _check_references(self) -> None:
+        reader = self._reader
+        nested = {each.good.get("profile") for p in self._profiles for each in p.endpoints}
+        for profile in self._profiles:
+            for domain in profile.table.good.get("domain", ()):
+                if self._zones and not self._is_in_zone(domain):
+                    reader.wrong(profile.table, "domain", f"{domain} is in no [[zone]]: add one")
+            if not profile.table.has("domain") and profile.name not in nested:
+                reader.warnings.append(
+                    f"Profile {profile.name} has no domain and is in no other, so it is never used."
+                )
+            for each in profile.endpoints:
+                if each.good.get("profile", profile.name) not in self._by_name:
+                    reader.wrong(each, "profile", f"there is no profile {each.good['profile']!r}")
+                self._require_profile(each, "cname", each.good.get("cname"))
+        for zone in self._zones:
+            for name in zone.good.get("nameservers", ()):
+                self._require_profile(zone, "nameservers", name)
+
+    def _require_profile(self, table: Table, key: str, domain: str | None) -> None:
+        if domain and self._is_in_zone(domain) and domain not in self._by_domain:
+            problem = f"{domain} is in a zone of ours, so a profile must have it for its domain"
+            self._reader.wrong(table, key, problem)
+
+    def _children(self, profile: ProfileTables) -> Iterator[ProfileTables]:
+        """A name of our own leads to a profile too."""
+        for each in (endpoint.good for endpoint in profile.endpoints):
+            if child := self._by_name.get(each.get("profile", "")):
+                yield child
+            if child := self._by_domain.get(each.get("cname", "")):
+                yield child
+
+    def _check_nesting(self) -> None:
+        reader = self._reader
+        graph = {each: list(self._children(each)) for each in self._profiles}
+        try:
+            self._order = list(graphlib.TopologicalSorter(graph).static_order())
+        except graphlib.CycleError as error:
+            names = " -> ".join(each.name for each in reversed(error.args[1]))
+            reader.mistakes.append(f"the profiles {names} make a cycle: break it")
+            return
+        depths: dict[ProfileTables, int] = {}
+        gives_name: set[str | None] = set()
+        for profile in self._order:
+            depths[profile] = 1 + max((depths[child] for child in graph[profile]), default=0)
+            if depths[profile] == MAX_DEPTH + 1:
+                reader.mistakes.append(f"{profile.table.place}: it nests over {MAX_DEPTH} deep")
+            if any(
+                e.has("cname") or e.good.get("profile", "") in gives_name for e in profile.endpoints
+            ):
+                gives_name.add(profile.name)
+        for zone in self._zones:
+            for name in (zone.good["name"], *zone.good.get("nameservers", ())):
+                if (owner := self._by_domain.get(name)) and owner.name in gives_name:
+                    problem = f"{name} is a zone's or a name server's, so no cname may answer it"
+                    reader.wrong(owner.table, "domain", problem)
+
+
+def _zone(table: Table) -> Zone:
+    table.good.setdefault("contact", f"hostmaster@{table.good['name'][-242:].lstrip('.')}")
+    return Zone(**table.good)

@@ -1,0 +1,111 @@
+"""DNS steering beside anycast. In the control, routes and records are fixed."""
+
+import contextlib
+import functools
+import http.client
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from netns_lab import servers, steering, traffic
+from netns_lab.host import LabError, wait_until
+from netns_lab.scale import patience, scaled
+from netns_lab.scenarios.operating import route_by_bgp
+from netns_lab.stage import Stage
+from netns_lab.steering import RESOLVER, ZONE
+from netns_lab.topology import FAMILIES, VIP
+from netns_lab.traffic import Tally
+
+HOSTS = ("paris", "tokyo")
+TTL = 10  # seconds
+
+_NAME = f"www.{ZONE}"
+_TYPES = {4: "A", 6: "AAAA"}
+_TRY_EVERY = scaled(0.02, emulated=0.2)
+# The router shares connections between both nodes, so a few may succeed by luck.
+_IN_A_ROW = 30
+_OUTAGE = """
+table inet outage {
+    chain in { type filter hook input priority filter; tcp dport 80 reject with tcp reset; }
+}
+"""
+
+
+def dns_failover(stage: Stage) -> Iterator[Tally]:
+    """A node's server fails. One client comes by anycast, and one by DNS through Unbound."""
+    steering.require_dnspython()
+    lab, (failing, other) = stage.lab, stage.lab.nodes
+    profile = f'[[profile]]\nname = "www"\ndomain = "{_NAME}"\nmethod = "priority"\nttl = {TTL}\n'
+    stage.cluster.more["profiles"] = profile + "".join(
+        f'[[profile.endpoint]]\naddress = {steering.addresses(lab, node)}\nnode = "{node.name}"\n'
+        for node in lab.nodes
+    )
+    with stage.stopped():
+        stage.cluster.write_file()
+    route_by_bgp(stage)
+    fixed = [f"{_NAME} {TTL} {_TYPES[f]} {lab.address(failing, f)}" for f in FAMILIES]
+    steering.start_unbound(lab, lab.nodes, () if stage.datapath else fixed)
+
+    ways: dict[tuple[str, int], Callable[[], str]] = {
+        **{("by anycast", f): functools.partial(VIP.__getitem__, f) for f in FAMILIES},
+        **{("by DNS", f): functools.partial(_resolve, f) for f in FAMILIES},
+    }
+    with lab.client.entered():  # the resolver's cache is now fresh, which is the worst case
+        for family in FAMILIES:
+            if (
+                first := wait_until(functools.partial(_fetch, ways["by DNS", family]), "DNS")
+            ) != failing.name:
+                raise LabError(f"The name led to {first} before anything had failed.")
+    failed = time.monotonic()  # no later than it does
+    failing.nft(_OUTAGE)
+    limit = failed + TTL + (stage.patience if stage.datapath else 1)
+    with traffic.client_threads(lab) as pool:
+        mended = dict(
+            zip(
+                ways,
+                pool.map(lambda way: _served_from(way, other.name, limit), ways.values()),
+                strict=True,
+            )
+        )
+    for what in ("by anycast", "by DNS"):
+        outages = {f: when - failed for f in FAMILIES if (when := mended[what, f])}
+        yield Tally(
+            f"clients {what}",
+            len(FAMILIES),
+            +Counter({"the outage did not end": len(FAMILIES) - len(outages)}),
+            allows_resets=True,
+            needs_tunnel=False,
+            note=", ".join(f"IPv{f} out for {seconds:.2f} s" for f, seconds in outages.items()),
+        )
+
+
+def _resolve(family: int) -> str:
+    import dns.exception
+    import dns.message
+    import dns.query
+
+    try:
+        reply = dns.query.udp(dns.message.make_query(_NAME, _TYPES[family]), RESOLVER, patience(2))
+        return str(reply.answer[0][0])
+    except (dns.exception.DNSException, IndexError) as error:
+        raise OSError(f"{_NAME} does not resolve") from error
+
+
+def _fetch(way: Callable[[], str]) -> str | None:
+    """The name of the node that serves a new connection."""
+    with contextlib.suppress(OSError, http.client.HTTPException):
+        connection = http.client.HTTPConnection(way(), servers.HTTP_PORT, timeout=patience(2))
+        with contextlib.closing(connection):
+            connection.request("GET", "/")
+            return connection.getresponse().read().decode().strip()
+    return None
+
+
+def _served_from(way: Callable[[], str], node: str, limit: float) -> float | None:
+    """When the first of many connections in a row was served there. It tries every 20 ms."""
+    served: list[float] = []
+    while len(served) < _IN_A_ROW and (served or time.monotonic() < limit):
+        next_try = time.monotonic() + _TRY_EVERY
+        served = [*served, time.monotonic()] if _fetch(way) == node else []
+        time.sleep(max(next_try - time.monotonic(), 0))
+    return served[0] if served else None
