@@ -2,10 +2,11 @@
 
 import importlib.util
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from netns_lab import servers
-from netns_lab.host import Host, LabError
-from netns_lab.product import Cluster
+from netns_lab import launcher, servers
+from netns_lab.host import Host, LabError, wait_until
+from netns_lab.product import Cluster, run_dir
 from netns_lab.topology import FAMILIES, Lab
 
 ZONE = "geo.example"
@@ -50,11 +51,23 @@ class Steered(Cluster):
             yield self.more["profiles"]
             yield f'[[zone]]\nname = "{ZONE}"\nnameservers = ["ns.example"]\n'
             for node in self.members:
-                yield f'[[responder]]\nname = "{node.name}"\nlisten = {addresses(self._lab, node)}\n'
+                listen = addresses(self._lab, node)
+                yield f'[[responder]]\nname = "{node.name}"\nlisten = {listen}\n'
 
 
 def addresses(lab: Lab, host: Host) -> list[str]:
     return [lab.address(host, family) for family in FAMILIES]
+
+
+def start_responder(host: Host, file: Path) -> launcher.Process:
+    """One that is no node."""
+    log = host.directory / "anycastd.log"
+    arguments = ("--config", file, "--node", host.name, "--run-dir", run_dir(host))
+    daemon = launcher.spawn(host, "run", *arguments, log=log)
+    wait_until(lambda: " is ready" in log.read_text() or daemon.poll(), "the responder", 120)
+    if daemon.poll():
+        raise LabError(f"anycastd did not start. {log.read_text()}")
+    return daemon
 
 
 def start_unbound(lab: Lab, responders: Sequence[Host], records: Sequence[str] = ()) -> None:

@@ -32,6 +32,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.service }} fails its check on {{ $labels.instance }}."
+      - alert: AnycastdApplianceUnhealthy
+        expr: anycastd_appliance_healthy == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.appliance }} fails its check from {{ $labels.instance }}."
+      - alert: AnycastdEndpointUnhealthy
+        expr: anycastd_endpoint_healthy == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.endpoint }} of {{ $labels.profile }} is unhealthy to {{ $labels.instance }}."
       - alert: AnycastdStraysDropped
         expr: >
           rate(anycastd_dropped_over_limit_total[5m]) + rate(anycastd_dropped_over_budget_total[5m])

@@ -4,7 +4,6 @@ As a program, it writes a file's table to standard output. A thread would hold t
 lock for seconds, and queries would overflow their socket meanwhile.
 """
 
-import codecs
 import csv
 import functools
 import math
@@ -83,7 +82,10 @@ def _read(
         line, heading = next(rows, (1, []))
         names = [_ALIASES.get(each.lower(), each.lower()) for each in heading]
         if not {"prefix", *needed} <= set(names) or not set(names) & set(columns):
-            raise ValueError(f"it must name the columns, which are prefix, {', '.join(columns)}")
+            listed = ", ".join(columns)
+            raise ValueError(f"it must name the columns, which are prefix, {listed}, and be UTF-8")
+        for twice in (each for each in ("prefix", *columns) if names.count(each) > 1):
+            raise ValueError(f"it has two columns named {twice}")
         at = names.index("prefix")
         spots = [names.index(each) if each in names else -1 for each in columns]
         for count, (line, cells) in enumerate(rows, 1):  # noqa: B007  # for the message
@@ -95,7 +97,9 @@ def _read(
             take(_prefix(cells[at]), [cells[spot] for spot in spots])
     except OSError as error:
         raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, csv.Error) as error:
+    except csv.Error as error:
+        raise Refusal(f"{path}, after line {line}: a quote is out of place ({error}).") from None
+    except ValueError as error:
         raise Refusal(f"{path}, line {line}: {error}.") from None
     if not count:  # as when it is still being written
         raise Refusal(f"{path} has no prefix.")
@@ -103,14 +107,14 @@ def _read(
 
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     """With their lines' numbers, and without empty rows and comments."""
-    with path.open("rb") as file:
-        is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    with path.open(
-        encoding="utf-16" if is_utf16 else "utf-8-sig", errors="replace", newline=""
-    ) as text:
+    with path.open(encoding="utf-8-sig", errors="replace") as text:
         heading = next((each for each in text if each.strip() and not each.startswith("#")), "")
         text.seek(0)
-        reader = csv.reader(text, delimiter=max(",;\t", key=heading.count), skipinitialspace=True)
+        delimiter = max(",;\t", key=heading.count)
+        lines = ("" if each.startswith("#") else each for each in text)
+        if delimiter != ",":  # then a comma is a decimal one
+            lines = (each.replace(",", ".") for each in lines)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
         for row in reader:
             cells = [each.strip() for each in row]
             if any(cells) and not cells[0].startswith("#"):
@@ -132,7 +136,7 @@ def _prefix(text: str) -> _Prefix:
 
 def _number(text: str, what: str) -> float:
     try:
-        if math.isfinite(number := float(text.replace(",", "."))):
+        if math.isfinite(number := float(text)):
             return number
     except ValueError:
         pass

@@ -12,10 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from netns_lab import launcher, steering
+from netns_lab import steering
 from netns_lab.bench.method import Figure, Plan, Section, cpu_seconds, on_one_cpu, race, ratio
 from netns_lab.host import Host, LabError, wait_until
-from netns_lab.product import run_dir
 from netns_lab.scale import scaled
 from netns_lab.steering import DNS_PORT, ZONE
 from netns_lab.topology import Lab, Layout
@@ -121,13 +120,7 @@ def _start_ours(host: Host, address: str, prefixes: Sequence[tuple[bytes, str]])
             lines.append(f'[[profile.endpoint]]\naddress = "{target}"')
             lines += [f'regions = "{country}"'] * (method == "geographic")
     (file := host.directory / "dns.toml").write_text("\n".join(lines))
-    log = host.directory / "anycastd.log"
-    arguments = ("--config", file, "--node", host.name, "--run-dir", run_dir(host))
-    daemon = launcher.spawn(host, "run", *arguments, log=log)
-    wait_until(lambda: " is ready" in log.read_text() or daemon.poll(), "the responder", 120)
-    if daemon.poll():
-        raise LabError(f"anycastd did not start. {log.read_text()}")
-    return daemon.pid
+    return steering.start_responder(host, file).pid
 
 
 def _start_gdnsd(host: Host, address: str, prefixes: Sequence[tuple[bytes, str]]) -> int:

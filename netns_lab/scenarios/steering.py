@@ -52,9 +52,8 @@ def dns_failover(stage: Stage) -> Iterator[Tally]:
     }
     with lab.client.entered():  # the resolver's cache is now fresh, which is the worst case
         for family in FAMILIES:
-            if (
-                first := wait_until(functools.partial(_fetch, ways["by DNS", family]), "DNS")
-            ) != failing.name:
+            first = wait_until(functools.partial(_fetch, ways["by DNS", family]), "DNS")
+            if first != failing.name:
                 raise LabError(f"The name led to {first} before anything had failed.")
     failed = time.monotonic()  # no later than it does
     failing.nft(_OUTAGE)
@@ -75,6 +74,7 @@ def dns_failover(stage: Stage) -> Iterator[Tally]:
             +Counter({"the outage did not end": len(FAMILIES) - len(outages)}),
             allows_resets=True,
             needs_tunnel=False,
+            may_stall=True,
             note=", ".join(f"IPv{f} out for {seconds:.2f} s" for f, seconds in outages.items()),
         )
 

@@ -22,8 +22,11 @@ def test_it_prints_and_draws_its_figures(tmp_path):
 
 @pytest.mark.thorough
 def test_it_measures_the_other_roles():
-    printed = anycast_lab("bench", "director", "tables", "gateway", "--rounds=1")
-    for name in ("ipip", "rendezvous, 500 failing", "ring, 1,000 servers", "gateway and appliance"):
+    printed = anycast_lab("bench", "director", "tables", "gateway", "dns", "--rounds=1")
+    for name in (
+        *("ipip", "rendezvous, 500 failing", "ring, 1,000 servers"),
+        *("gateway and appliance", "geographic, by client subnet"),
+    ):
         assert re.search(rf"{re.escape(name)} +\d", printed), printed
 
 

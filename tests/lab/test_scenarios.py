@@ -81,6 +81,10 @@ def test_inspection(monkeypatch, offloads):
     assert not complaints(runner.play(SCENARIOS["gateway-appliance"], setup))
 
 
+def test_dns_beside_anycast():
+    assert not complaints(runner.play(SCENARIOS["dns-failover"], runner.Setup()))
+
+
 def test_a_short_chaos():
     [outcome] = runner.play(SCENARIOS["chaos"], runner.Setup(BOTH))
     assert not outcome.complaint

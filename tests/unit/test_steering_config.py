@@ -1,0 +1,97 @@
+import re
+
+import pytest
+import steered
+from click.testing import CliRunner
+from steered import ZONE, at, profile
+
+from anycastd import cli, config
+
+WWW = profile("www", "priority", at(1))
+
+
+def chain(length):
+    links = (profile(f"p{n}", "priority", {"profile": f"p{n + 1}"}) for n in range(1, length))
+    return [*links, profile(f"p{length}", "priority", at(1))]
+
+
+def one(method, *endpoints, **more):
+    named = (each | {"name": name} for each, name in zip(endpoints, "abc", strict=False))
+    return [profile("www", method, *named, **more)]
+
+
+def check(file):
+    return CliRunner().invoke(cli.main, ["check", "--config", str(file)])
+
+
+@pytest.mark.parametrize(
+    ("profiles", "complaint"),
+    [
+        (one("priority", {"profile": "www"}), "the profiles www -> www make a cycle"),
+        (
+            [*one("priority", {"profile": "x"}), profile("x", "subnet", {"cname": f"www.{ZONE}"})],
+            "the profiles (www -> x -> www|x -> www -> x) make a cycle",
+        ),
+        (chain(11), r"\(p1\): it nests over 10 deep"),
+        (one("priority", {"profile": "x"}), "there is no profile 'x'"),
+        ([WWW, profile("www", "priority", at(1), domain=ZONE)], r"\(www\).*name.*\(www\)"),
+        ([WWW, profile("x", "priority", at(1), domain=f"WWW.{ZONE}.")], r"\(x\).*\(www\) has www"),
+        ([profile("www", "priority", at(1), at(1))], r"name.*\(203.0.113.1\)"),
+        (one("priority", at(1, priority=2), at(2)), r"\(b\).*priority.*\(a\)"),
+        (one("priority", at(1, priority=1001)), "priority.*1 to 1000"),
+        (one("weighted", at(1, weight=0)), "weight.*1 to 1000"),
+        (one("priority", at(1, weight=2)), 'only for method = "weighted"'),
+        (one("priority", at(1), limit=2), 'only for method = "multivalue"'),
+        (one("geographic", at(1, regions="us"), at(2, regions="US")), r"\(b\).*\(a\) has US too"),
+        (one("geographic", at(1, regions="UK")), 'write "GB"'),
+        (one("geographic", at(1, regions="France")), "is no region"),
+        (one("geographic", at(1)), "regions"),
+        (
+            one("subnet", at(1, subnets="11.0.0.0/8"), at(2, subnets="11.255.255.255-12.0.0.0")),
+            r"\(b\).*11.255.255.255-12.0.0.0 overlaps 11.0.0.0-11.255.255.255 of .*\(a\)",
+        ),
+        (one("subnet", at(1, subnets=["::/0", "::/0"])), "overlaps"),
+        (one("subnet", at(1), at(2)), r"\(b\).*\(a\) has no subnets either"),
+        (one("subnet", at(1, subnets="11.0.0.1/8")), "is no subnet"),
+        (one("subnet", at(1, subnets="11.0.0.1-::1")), "is no subnet"),
+        (one("nearest", at(1, coordinates=[151, -33])), "is no place"),
+        (one("multivalue", {"cname": "cdn.example"}), "multivalue takes only addresses"),
+        (one("priority", at(1, cname="cdn.example")), "just one of address, cname, profile"),
+        (one("priority", {"cname": "192.0.2.1"}), "is no domain name"),
+        (one("priority", {"cname": f"x.{ZONE}"}), "a profile must have it for its domain"),
+        (one("priority", {"cname": "cdn.example"}, domain=ZONE), "no cname may answer it"),
+        (one("priority", at(1), domain=f"*.{ZONE}"), "with no wildcard"),
+        (one("priority", at(1), domain=f"x{ZONE}"), r"is in no \[\[zone\]\]"),
+        (one("function", at(1)), "function"),
+        (one("latency", at(1)), "method"),
+    ],
+)
+def test_a_mistake_is_named_once(tmp_path, profiles, complaint):
+    with pytest.raises(config.ConfigError) as caught:
+        config.load(steered.write(tmp_path, *profiles))
+    [mistake] = caught.value.mistakes
+    assert re.search(complaint, mistake)
+
+
+def test_check_shows_a_sound_file(tmp_path):
+    unused = profile("spare", "priority", at(1), domain=None)
+    result = check(steered.write(tmp_path, *steered.PROFILES, *chain(10), unused))
+    assert result.exit_code == 0
+    assert re.search(rf"nearest\.{ZONE} +nearest +3600 +Paris, Nuremberg", result.output)
+    assert "Profile spare has no domain and is in no other" in result.output
+
+
+@pytest.mark.parametrize(
+    ("profiles", "settings", "complaint"),
+    [
+        (one("priority", {"profile": "www"}), {}, "make a cycle"),
+        (one("priority", at(1, node="paris")), {}, "there is no node or site 'paris'"),
+        (one("nearest", at(1, coordinates=[0, 0])), {"locations": None}, "needs `locations`"),
+        ([WWW], {"latencies": "places.csv"}, "places.csv, line 1: it must name the columns"),
+        (one("function", at(1), function="steer.py:other"), {}, "Cannot load steer.py:other"),
+        (one("function", at(1), function="math:pi"), {}, "math:pi is no function"),
+    ],
+)
+def test_check_refuses(tmp_path, profiles, settings, complaint):
+    result = check(steered.write(tmp_path, *profiles, **settings))
+    assert (result.exit_code, complaint in result.output) == (1, True), result.output

@@ -1,0 +1,146 @@
+import random
+import signal
+from collections import Counter
+from ipaddress import ip_network
+
+import pytest
+import steered
+from steered import CHICAGO, FRANCE, SICK, Responder, address, at, profile, query, records, scope
+
+from anycastd.steering import function
+
+
+@pytest.fixture(scope="module")
+def responder(tmp_path_factory):
+    return Responder(tmp_path_factory.mktemp("rules"), *steered.PROFILES)
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_patient(monkeypatch):
+    random.seed(0)
+    monkeypatch.setattr(function, "PATIENCE", 60)
+
+
+@pytest.mark.parametrize("rule", steered.RULES, ids=str)
+def test_rule(responder, rule, family):
+    response = responder.ask(rule.name, {4: "A", 6: "AAAA"}[family], rule.source)
+    assert (response.rcode(), records(response)) == (0, rule.addresses(family))
+    assert [each.ttl for each in response.answer or response.authority] == [rule.ttl]
+
+
+@pytest.mark.parametrize("rule", [each for each in steered.RULES if each.source], ids=str)
+def test_without_a_subnet_the_resolver_is_the_source(responder, rule):
+    response = responder.send(query(rule.name), resolver=ip_network(rule.source)[0])
+    assert records(response) == rule.addresses(4)
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "expected"),
+    [
+        ("listed", CHICAGO, 0),
+        ("regions", CHICAGO, 16),
+        ("regions", steered.CHICAGO_6, 32),
+        ("regions", FRANCE, 22),  # which stops short of Germany's part
+        ("regions", "11.5.0.0/16", 22),
+        ("regions", "128.0.0.0/24", 1),
+        ("subnets", "11.2.0.16/32", 30),
+        ("crowded", CHICAGO, 24),
+        ("own", "11.1.0.0/20", 20),
+    ],
+)
+def test_the_scope_is_what_the_answer_depends_on(responder, name, source, expected):
+    assert scope(responder.ask(name, "A", source)) == expected
+
+
+def test_a_subnet_of_length_0_leaves_it_to_the_resolver(responder):
+    response = responder.send(query("regions", "A", "0.0.0.0/0"), resolver="11.4.0.1")
+    assert (records(response), scope(response)) == ([address(1, 4)], 0)
+
+
+def test_weights(responder):
+    counts = Counter(tuple(records(responder.ask("weighted"))) for _ in range(1000))
+    assert counts.keys() == {(address(1, 4),), (address(2, 4),)}
+    assert 200 < counts[address(1, 4),] < 300
+
+
+def test_a_limit_leaves_other_ones_out_each_time(responder):
+    answers = {tuple(records(responder.ask("limited"))) for _ in range(200)}
+    assert (len(answers), set(map(len, answers))) == (10, {2})
+
+
+def test_within_a_region_only_a_failed_endpoints_sources_move(tmp_path):
+    crowded = Responder(tmp_path, *steered.PROFILES)
+
+    def answers(host):
+        return [records(crowded.ask("crowded", "A", f"11.1.{n}.{host}/32")) for n in range(90)]
+
+    before = answers(1)
+    assert answers(200) == before
+    assert all(before.count([address(n, 4)]) > 15 for n in (1, 2, 3))
+    crowded.profiles.examine(lambda target: {0: "sick"} if target.name == address(1, 4) else {})
+    moved = [one for one, other in zip(before, answers(1), strict=True) if one != other]
+    assert moved == [each for each in before if each == [address(1, 4)]]
+
+
+def test_each_family_has_its_own_health(tmp_path):
+    both = Responder(tmp_path, profile("www", "priority", at(1), at(2)))
+
+    def answers(*problems):
+        both.profiles.examine(lambda target: dict.fromkeys(problems[target.priority - 1], "sick"))
+        return records(both.ask("www", "A")) + records(both.ask("www", "AAAA"))
+
+    assert answers([6], []) == [address(1, 4), address(2, 6)]
+    assert answers([6], [6]) == [address(1, 4)]
+    assert answers([4, 6], [4, 6]) == [address(1, 4), address(1, 6)]
+
+
+def test_an_endpoint_without_the_family_is_passed_over(tmp_path):
+    mixed = Responder(tmp_path, profile("www", "priority", {"address": address(1, 4)}, at(2)))
+    assert records(mixed.ask("www", "AAAA")) == [address(2, 6)]
+
+
+def test_a_name_stands_alone(tmp_path):
+    sites = {"cname": "cdn.example", "coordinates": [48, 2]}, at(2, coordinates=[52, 13])
+    mixed = Responder(tmp_path, profile("www", "nearest", *sites))
+    for source, expected in ((FRANCE, "cdn.example."), (steered.GERMANY, address(2, 4))):
+        response = mixed.ask("www", "A", source)
+        assert (records(response), response.answer[0].ttl) == ([expected], 120)
+
+
+def with_function(directory, body, **more):
+    (directory / "steer.py").write_text(f"import time\ndef choose(query, names):\n    {body}\n")
+    endpoints = more.pop("endpoints", [at(1, name="one"), at(2, name="two"), at(3, **SICK)])
+    more["function"] = "steer.py:choose"
+    return Responder(directory, profile("www", "function", *endpoints, **more))
+
+
+def test_what_a_function_is_given(tmp_path, capsys):
+    own = with_function(tmp_path, "print(*query[:4], *query.location, names)")
+    assert records(own.ask("WWW", "AAAA", CHICAGO)) == []
+    assert capsys.readouterr().out == (
+        "www.geo.example AAAA 11.1.0.0/24 192.0.2.1 north-america US US-IL (41.88, -87.63) "
+        "['one', 'two']\n"
+    )
+    assert not own.counters["dns_function_errors"]
+
+
+@pytest.mark.parametrize(
+    "body", ["1 / 0", "raise SystemExit", "return 'three'", "return 2", "return [['two']]"]
+)
+def test_when_a_function_fails_the_fallback_answers(tmp_path, caplog, body):
+    endpoints = [at(1, regions="FR"), at(2, regions="US")]
+    own = with_function(tmp_path, body, endpoints=endpoints, fallback="geographic")
+    assert [records(own.ask("www", "A", CHICAGO)) for _ in range(3)] == [[address(2, 4)]] * 3
+    assert own.counters["dns_function_errors"] == 3
+    assert caplog.text.count("steer.py:choose failed for profile www, so geographic answers") == 1
+
+
+@pytest.mark.parametrize("body", ["time.sleep(600)", "while True: pass"])
+def test_a_function_that_hangs_is_interrupted_and_rests(tmp_path, monkeypatch, capsys, body):
+    monkeypatch.setattr(function, "PATIENCE", 0.2)
+    monkeypatch.setattr(function, "_REST", 600)
+    own, handler = with_function(tmp_path, f"print('called')\n    {body}"), signal.SIGALRM
+    before = signal.getsignal(handler)
+    assert [records(own.ask("www")) for _ in range(3)] == [[address(1, 4)]] * 3
+    assert capsys.readouterr().out == "called\n"
+    assert signal.getsignal(handler) is before
