@@ -14,7 +14,7 @@ BITS = 128
 _V = TypeVar("_V", bound=Hashable)
 _LOW = (1 << 64) - 1
 _END = 1 << BITS
-_BLOCK = 64  # ranges for each entry of the index, which then stays in the processor's cache
+_BLOCK = 32  # ranges for each entry of the index, which then stays in the processor's cache
 
 Range = tuple[int, int, _V]  # its first address, the one after its last, and its value
 
@@ -38,7 +38,7 @@ class RangeMap(Generic[_V]):
                 self._choices.append(number)
         self._values = list(numbers)
         self._count = len(self._choices)
-        self._index = list(self._highs[::_BLOCK])
+        self._index = self._highs[::_BLOCK]
 
     def find(self, address: int) -> tuple[_V | None, int]:
         """With the length of the shortest prefix around it that has this value throughout."""
