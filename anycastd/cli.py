@@ -77,11 +77,14 @@ def _show(report: display.Report, in_words: Callable[[display.Report], str], as_
     click.echo(json.dumps(report, indent=2) if as_json else in_words(report))
 
 
-def _show_routes(report: display.Report, as_json: bool) -> None:
+def _show_routes(report: display.Report, dns_ttl: int | None, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps({name: report[name] for name in ("drain", "routes")}))
     else:
-        click.echo(display.routes(report) or "The cluster file has no route to announce.")
+        if (routes := display.routes(report)) or dns_ttl is None:
+            click.echo(routes or "The cluster file has no route to announce.")
+        if dns_ttl is not None:
+            click.echo(f"DNS steering follows. Resolvers keep its answers for up to {dns_ttl} s.")
         for service in report["services"]:
             if service["healthy"] is False:
                 click.echo(f"Service {service['name']} is unhealthy: {service['problem']}.")
@@ -122,22 +125,20 @@ def keygen(file: Path) -> None:
 def check(config_file: Path) -> None:
     """List every mistake in a cluster file, or print its range plan."""
     cluster = config.load(config_file)
-    if cluster.steering.profiles:
-        _check_sources(cluster)
-    for warning in cluster.warnings:
+    more = _check_sources(cluster) if cluster.steering.profiles else []
+    for warning in (*cluster.warnings, *more):
         click.echo(f"Warning: {warning}", err=True)
     click.echo(display.plan(cluster))
 
 
-def _check_sources(cluster: config.Config) -> None:
+def _check_sources(cluster: config.Config) -> list[str]:
     from anycastd import steering
 
     try:
         steering.require_extra()
     except Refusal as refusal:  # this host need not be a responder
-        click.echo(f"Warning: The steering's files are not checked. {refusal}", err=True)
-    else:
-        steering.check_sources(cluster.steering)
+        return [f"The steering's files are not checked. {refusal}"]
+    return steering.check_sources(cluster.steering)
 
 
 @main.command("install-module")
@@ -292,8 +293,8 @@ def drain(
             err=True,
         )
     else:
-        control.ask(run_dir, "drain", how=how, force=force)
-        _show_routes(draining.await_routes(run_dir), as_json)
+        reply = control.ask(run_dir, "drain", how=how, force=force)
+        _show_routes(draining.await_routes(run_dir), reply.get("dns_ttl"), as_json)
     last = None
     try:
         for census in draining.count_down(run_dir, timeout) if wait else ():
@@ -310,8 +311,8 @@ def undrain(as_json: bool, run_dir: Path) -> None:
     """Announce the healthy services again."""
     from anycastd import draining
 
-    control.ask(run_dir, "undrain")
-    _show_routes(draining.await_routes(run_dir), as_json)
+    reply = control.ask(run_dir, "undrain")
+    _show_routes(draining.await_routes(run_dir), reply.get("dns_ttl"), as_json)
 
 
 @main.command()

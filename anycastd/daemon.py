@@ -164,7 +164,7 @@ class _Daemon:
     async def _refuse(self, fields: Fields) -> Fields:
         hint = ' To drain an appliance, give it state = "draining", and reload its gateways.'
         raise Refusal(
-            f"That is only for nodes, and {self._name} is none."
+            f"That is only for nodes, and {self._name} is not one."
             + hint * bool(self._config.appliances and fields["command"] in ("drain", "census"))
         )
 
@@ -183,7 +183,8 @@ class _Daemon:
                 raise Refusal(f"{error}\nThe daemon carries on with the old file.") from None
             self._reload_error = None
             log.info("Reloaded %s: %s.", self._config_file, "; ".join(changes) or "no change")
-            return {"changes": changes, "warnings": self._config.warnings}
+            warnings = [each for part in self._parts for each in part.warnings]
+            return {"changes": changes, "warnings": [*self._config.warnings, *warnings]}
 
     async def _apply_file(self) -> list[str]:
         old, name = self._config, self._name
@@ -193,12 +194,14 @@ class _Daemon:
         if bool(new.steering.responder(name)) != bool(old.steering.responder(name)):
             raise Refusal("To begin or cease to be a responder takes a restart.")
         await self._scrapes.move_to(_metrics_of(new, name))
+        words = config.differences(old, new)
         try:
             async with contextlib.AsyncExitStack() as changes:
                 for part in self._parts:
-                    await changes.enter_async_context(part.changing(new))
+                    more = await changes.enter_async_context(part.changing(new))
+                    words += more or []
         except (Refusal, OSError):
             await self._scrapes.move_to(_metrics_of(old, name))
             raise
         self._config = new
-        return config.differences(old, new)
+        return words

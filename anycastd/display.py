@@ -297,7 +297,8 @@ def _endpoints(steering: Report) -> str:
         (
             *(profile["name"], e["name"]),
             profile["state"] if e["state"] == "enabled" else e["state"],
-            *(_HEALTH[e["healthy"]], f"{e['answers']:,}", e["problem"] or ""),
+            "not in use" if e["healthy"] is None else _HEALTH[e["healthy"]],
+            *(f"{e['answers']:,}", e["problem"] or ""),
         )
         for profile in steering["profiles"]
         for e in profile["endpoints"]

@@ -30,12 +30,13 @@ def await_routes(run_dir: Path) -> Mapping[str, Any]:
 
 
 def count_down(run_dir: Path, timeout: float | None) -> Iterator[Mapping[str, Any]]:
-    """A census each second, until no connection is left, and none has begun since the last one."""
+    """A census each second, until no connection is left, none begins, and DNS has forgotten us."""
     began, last_syns = time.monotonic(), None
     while True:
         census = control.ask(run_dir, "census")
         seconds, syns = time.monotonic() - began, census["syns"]
-        is_over = not census["connections"] and syns == last_syns
+        is_cached = seconds < (census.get("dns_ttl") or 0)
+        is_over = not census["connections"] and syns == last_syns and not is_cached
         new = 0 if last_syns is None else syns - last_syns
         yield {
             "seconds": round(seconds),
@@ -48,6 +49,8 @@ def count_down(run_dir: Path, timeout: float | None) -> Iterator[Mapping[str, An
         if census["can_drain"] and not census["drain"]:
             raise Refusal("Somebody has undrained this node.")
         if timeout is not None and seconds >= timeout:
+            if is_cached and not census["connections"]:
+                raise Refusal(f"After {timeout:g} s, resolvers may still send clients here.")
             raise Refusal(f"After {timeout:g} s, connections are still open: see `anycastd flows`.")
         last_syns = syns
         time.sleep(_CENSUS_INTERVAL)

@@ -27,6 +27,7 @@ from anycastd.datapath import sockets
 from anycastd.errors import Refusal
 from anycastd.homing import Homing
 from anycastd.routing.keeper import Keeper
+from anycastd.standing import Standing
 from peer_sync.frames import MAX_PAYLOAD
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class Inspector:
         self,
         homing: Homing,
         keeper: Keeper,
-        standing: Callable[[], str | None],
+        standing: Callable[[], Standing],
         server_for: Callable[[Ends], str] | None = None,
     ) -> None:
         """Only a director has `server_for`."""
@@ -224,7 +225,7 @@ class Inspector:
             case "describe":
                 return self._describe()
             case "standing":
-                return {"problem": self._standing()}
+                return self._standing()
         return {}
 
     def _describe(self) -> dict[str, Any]:

@@ -63,6 +63,7 @@ def _routing_of(role: Role) -> config.Routing | None:
 class NodePart(Part):
     _homing: Homing  # once it is installed
     _inspector: Inspector
+    _standings: standing.Standings
 
     def __init__(
         self,
@@ -96,6 +97,7 @@ class NodePart(Part):
         self._inspector = Inspector(
             self._homing, self._keeper, self._standing, duty.server_for if duty else None
         )
+        self._standings = standing.Standings(self._homing, self._standing)
 
     @property
     def commands(self) -> Commands:
@@ -156,21 +158,27 @@ class NodePart(Part):
         self._role = new
         yield
 
-    async def ask_about(self, holder: str, before: str | None) -> str | None:
-        return await standing.ask_about(self._homing, self._standing, holder, before)
+    async def ask_about(self, holder: str) -> str | None:
+        return await self._standings.ask_about(holder)
 
-    def _standing(self) -> str | None:
+    def _standing(self) -> standing.Standing:
         return standing.of_host(self._keeper.report(), not self._duty or self._duty.has_server)
 
     @property
+    def _dns_ttl(self) -> int | None:
+        """The longest of the DNS endpoints that follow it."""
+        node = self._role.node
+        return self._role.config.steering.followed.get(
+            node.site or "" if node.directs else node.name
+        )
+
+    @property
     def _can_drain(self) -> bool:
-        """By its routes, or by the DNS endpoints that follow it."""
-        node, followed = self._role.node, self._role.config.steering.followed
-        is_followed = node.site in followed if node.directs else node.name in followed
-        return bool(self._keeper.routing) or is_followed
+        return bool(self._keeper.routing) or self._dns_ttl is not None
 
     async def _census(self, fields: Fields) -> Fields:
-        return {**await self._inspector.census(fields), "can_drain": self._can_drain}
+        census = await self._inspector.census(fields)
+        return {**census, "can_drain": self._can_drain, "dns_ttl": self._dns_ttl}
 
     async def _drain(self, fields: Fields) -> Fields:
         if self._role.site and not self._duty:
@@ -188,8 +196,8 @@ class NodePart(Part):
         if routing and is_a_risk and (obstacles := await self._inspector.obstacles_to_draining()):
             raise Refusal(f"Not draining: {'; '.join(obstacles)}. Add --force to do it anyway.")
         self._keeper.set_drain(how)
-        return self._keeper.report()
+        return {**self._keeper.report(), "dns_ttl": self._dns_ttl}
 
     async def _undrain(self, _: Fields) -> Fields:
         self._keeper.set_drain(None)
-        return self._keeper.report()
+        return {**self._keeper.report(), "dns_ttl": self._dns_ttl}

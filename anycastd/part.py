@@ -18,6 +18,11 @@ class Part(abc.ABC):
     def commands(self) -> Commands:
         return {}
 
+    @property
+    def warnings(self) -> list[str]:
+        """Beyond the cluster file's own."""
+        return []
+
     @abc.abstractmethod
     def install(self) -> None:
         """If it raises, the host is as it was."""
@@ -30,10 +35,11 @@ class Part(abc.ABC):
     async def serve(self) -> None: ...
 
     @abc.abstractmethod
-    def changing(self, cluster: Config) -> contextlib.AbstractAsyncContextManager[None]:
+    def changing(self, cluster: Config) -> contextlib.AbstractAsyncContextManager[list[str] | None]:
         """Takes another file. If entering raises, nothing has changed.
 
         A part without hooks only prepares on entering, and changes if the block ends well.
+        It may give words for changes that the file does not show.
         """
 
     @abc.abstractmethod

@@ -8,39 +8,54 @@ import trio
 
 from anycastd.homing import Homing
 
+UNHEARD = "has not reported yet"
+
 _PATIENCE = 1.0  # seconds for a peer's reply
 
+Standing = dict[str, str | None]  # has `problem`, unless that is not known
 
-def of_host(report: dict[str, Any], has_server: bool) -> str | None:
-    """What is wrong. Takes the keeper's report."""
+
+def of_host(report: dict[str, Any], has_server: bool) -> Standing:
+    """Takes the keeper's report."""
     if report["drain"]:
-        return "is drained"
+        return {"problem": "is drained"}
     if not has_server:
-        return "has no healthy server"
-    sick = next((each["name"] for each in report["services"] if each["healthy"] is False), None)
-    return f"fails the check of {sick}" if sick else None
+        return {"problem": "has no healthy server"}
+    verdicts = {each["healthy"]: each["name"] for each in report["services"] if each["checked"]}
+    if False in verdicts:
+        return {"problem": f"fails the check of {verdicts[False]}"}
+    return {} if None in verdicts else {"problem": None}
 
 
-async def ask_about(
-    homing: Homing, own: Callable[[], str | None], holder: str, before: str | None
-) -> str | None:
-    """A site wants clients while any director does. A host whose daemon is away is as before."""
-    problems: list[str | None] = []
+class Standings:
+    """A host that does not say is as it last said."""
 
-    async def ask(name: str) -> None:
-        peering, problem = homing.peering, before
-        if name == homing.role.node.name:
-            problem = own()
+    def __init__(self, homing: Homing, own: Callable[[], Standing]) -> None:
+        self._homing, self._own = homing, own
+        self._problems: dict[str, str | None] = {}  # by host
+
+    async def ask_about(self, holder: str) -> str | None:
+        """What is wrong. A site wants clients while any director does."""
+        role = self._homing.role
+        hosts = [
+            each.name
+            for each in (role.node, *role.peers.values())
+            if (each.site if each.directs else each.name) == holder
+        ]
+        async with trio.open_nursery() as nursery:
+            for name in hosts:
+                nursery.start_soon(self._ask, name)
+        problems = [self._problems.get(name, UNHEARD) for name in hosts]
+        return min(filter(None, problems), default=UNHEARD) if all(problems) else None
+
+    async def _ask(self, name: str) -> None:
+        peering, said = self._homing.peering, Standing()
+        if name == self._homing.role.node.name:
+            said = self._own()
         elif (peer := peering.coordinator.peers.get(name)) and peer.is_silent:
-            problem = "does not answer"
+            said = {"problem": "does not answer"}
         else:
             with trio.move_on_after(_PATIENCE):
-                reply = await peering.query(name, b'{"query": "standing"}')
-                problem = json.loads(reply or b"{}").get("problem", before)
-        problems.append(problem)
-
-    async with trio.open_nursery() as nursery:
-        for each in (homing.role.node, *homing.role.peers.values()):
-            if each.site == holder if each.directs else each.name == holder:
-                nursery.start_soon(ask, each.name)
-    return min(filter(None, problems)) if problems and all(problems) else None
+                said = json.loads(await peering.query(name, b'{"query": "standing"}') or b"{}")
+        if "problem" in said:
+            self._problems[name] = said["problem"]

@@ -12,9 +12,18 @@ from anycastd.routing import record
 
 
 @network.netlink_errors_as_os_errors()
+def _is_only_a_responder(run_dir: Path) -> bool:
+    with contextlib.suppress(Refusal):
+        status = control.ask(run_dir, "status")
+        return not any(map(status.get, ("datapath", "gateway", "appliance")))
+    return False
+
+
 def teardown(run_dir: Path) -> bool:
     """Returns whether there was anything to undo."""
-    requirements.require_privileges()
+    is_responder = _is_only_a_responder(run_dir)
+    if not is_responder:
+        requirements.require_privileges()
     pid = rundir.holder(run_dir)
     if pid == 0:
         raise Refusal(f"The daemon of {run_dir} runs in another container: run teardown there.")
@@ -22,6 +31,8 @@ def teardown(run_dir: Path) -> bool:
         with contextlib.suppress(Refusal):  # then its peers find out by their probes
             control.ask(run_dir, "leave")
         daemon.join_and_stop()
+    if is_responder:  # any hooks here are another daemon's
+        return True
     with rundir.claim(run_dir) as claim:
         last = claim.record
         is_elsewhere = (

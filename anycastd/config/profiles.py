@@ -8,6 +8,7 @@ from anycastd.config.check import Check
 from anycastd.config.pacing import settle_port
 from anycastd.config.steering_model import Profile, Span, Target
 from anycastd.config.tables import Reader, Table
+from anycastd.core import places
 
 MAX_ENDPOINTS = 1000
 
@@ -116,6 +117,11 @@ class ProfileTables:
             for region in each.good.get("regions", ()):
                 if (first := owners.setdefault(region, each)) is not each:
                     reader.wrong(each, "regions", f"{first.place} has {region} too; it goes to one")
+        reader.warnings += [
+            f'In profile {self.name}, {code} is a country. For the continent, write "{name}".'
+            for code, name in places.CONTINENTS.items()
+            if code in owners
+        ]
         if self.method == "subnet":
             self._check_subnets()
 

@@ -94,7 +94,8 @@ class SteeringTables:
         for profile in self._profiles:
             for domain in profile.table.good.get("domain", ()):
                 if self._zones and not self._is_in_zone(domain):
-                    reader.wrong(profile.table, "domain", f"{domain} is in no [[zone]]: add one")
+                    problem = f"{domain} is in no [[zone]]: write the full name, or add its zone"
+                    reader.wrong(profile.table, "domain", problem)
             if not profile.table.has("domain") and profile.name not in nested:
                 reader.warnings.append(
                     f"Profile {profile.name} has no domain and is in no other, so it is never used."

@@ -79,6 +79,7 @@ class Steering:
         return next((each for each in self.responders if each.name == name), None)
 
     @property
-    def followed(self) -> set[str]:
-        """The nodes and sites whose health and drain an endpoint shares."""
-        return {each.node for profile in self.profiles for each in profile.endpoints if each.node}
+    def followed(self) -> dict[str, int]:
+        """The nodes and sites whose health and drain an endpoint shares, with its longest TTL."""
+        by_ttl = sorted(self.profiles, key=lambda profile: profile.ttl)
+        return {e.node: profile.ttl for profile in by_ttl for e in profile.endpoints if e.node}

@@ -31,8 +31,8 @@ def examine(
     findings += [warning("cluster file", each, "") for each in loaded.warnings] or [
         ok("cluster file", f"It is sound, and this is {node.name}.")
     ]
-    if loaded.steering.responder(node.name):
-        findings += responder.look(loaded.steering, status)
+    if own := loaded.steering.responder(node.name):
+        findings += responder.look(loaded.steering, own, status)
     if isinstance(node, config.Gateway | config.Appliance):
         from anycastd.doctor import inspection
 

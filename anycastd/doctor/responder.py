@@ -4,20 +4,30 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from anycastd import steering
-from anycastd.config.steering_model import Steering
+from anycastd.config.steering_model import Responder, Steering
+from anycastd.core.services import endpoint
 from anycastd.doctor.findings import Finding, failed, ok, warning
 from anycastd.errors import Refusal
+from anycastd.steering.listeners import Listener, Pace
 
 
-def look(settings: Steering, status: Mapping[str, Any] | None) -> Iterator[Finding]:
+def look(settings: Steering, own: Responder, status: Mapping[str, Any] | None) -> Iterator[Finding]:
     try:
         steering.require_extra()
-        steering.check_sources(settings)
-        yield ok("steering", "Its libraries, tables and functions load.")
+        warnings = [warning("steering", each, "") for each in steering.check_sources(settings)]
+        yield from warnings or [ok("steering", "Its libraries, tables and functions load.")]
     except Refusal as refusal:
         yield failed("steering", str(refusal), "Mend that first.")
-    for profile in status["steering"]["profiles"] if status and status["steering"] else ():
+    running = (status and status.get("steering")) or {"listen": [], "profiles": []}
+    for end in own.listen:
+        try:
+            if endpoint(*end) not in running["listen"]:
+                Listener(end, Pace()).close()
+            yield ok("listen", f"It can answer at {endpoint(*end)}. Let UDP and TCP pass to there.")
+        except Refusal as refusal:
+            yield Finding.of("listen", refusal)
+    for profile in running["profiles"]:
         for each in profile["endpoints"]:
-            if each["problem"] and each["state"] == profile["state"] == "enabled":
+            if each["problem"]:
                 subject = f"endpoint {each['name']} of {profile['name']}"
                 yield warning(subject, f"It is unhealthy: {each['problem']}.", "")

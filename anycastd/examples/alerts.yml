@@ -44,6 +44,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.endpoint }} of {{ $labels.profile }} is unhealthy to {{ $labels.instance }}."
+      - alert: AnycastdDnsDegraded
+        expr: rate(anycastd_dns_function_errors_total[5m]) + rate(anycastd_dns_rate_limited_total[5m]) > 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "On {{ $labels.instance }} a function fails, or queries exceed rate_limit. See its log."
       - alert: AnycastdStraysDropped
         expr: >
           rate(anycastd_dropped_over_limit_total[5m]) + rate(anycastd_dropped_over_budget_total[5m])

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 # Between two counts of the flows: seconds, or times as long as the last took if that is more.
 _LEAST_REST, _REST_BY_WORK = 0.5, 50
 _REST_FOR_MTUS = 1.0
+_MOST_REST_FOR_MTUS = 60.0
 
 
 class GatewayPart(HookedPart[GatewayPrograms]):
@@ -57,7 +58,8 @@ class GatewayPart(HookedPart[GatewayPrograms]):
         while True:
             began = trio.current_time()
             await self._catch_up()
-            await trio.sleep(max(_REST_FOR_MTUS, _REST_BY_WORK * (trio.current_time() - began)))
+            rest = _REST_BY_WORK * (trio.current_time() - began)  # which may have been retries
+            await trio.sleep(min(max(_REST_FOR_MTUS, rest), _MOST_REST_FOR_MTUS))
 
     async def _count_flows(self, loaded: GatewayPrograms) -> None:
         while True:

@@ -3,7 +3,9 @@
 import dataclasses
 import datetime
 import os
+import socket
 import ssl
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from ipaddress import ip_address
 
@@ -17,6 +19,9 @@ from anycastd.ops.commands import run_command
 
 _MAX_HEAD = 64 << 10  # bytes of an answer before its body, which is never read
 _FIRST_CHECKS_AT_ONCE = 64
+
+# One thread for each name, and none from trio's pool, which a silent resolver would use up.
+_lookups = trio.lowlevel.RunVar[weakref.WeakValueDictionary[str | None, trio.CapacityLimiter]]("")
 
 Healths = Mapping[Check, Health]
 
@@ -71,15 +76,22 @@ async def try_once(check: Check) -> str | None:
             problem = await (_call_by_name(check) if check.resolves else _call(check))
         except (OSError, trio.BrokenResourceError, h11.ProtocolError) as error:
             problem = _describe(error)
+        except Exception as error:  # what another's server sends must not end the daemon
+            problem = f"the check fails with {error!r:.100}"
         return problem and f"{place}: {problem}"
     return f"{place}: no answer in {check.timeout:g} s"
 
 
 async def _call_by_name(check: Check) -> str | None:
     """At the first of its addresses, as a client would."""
+    _lookups.set(limiters := _lookups.get(weakref.WeakValueDictionary()))
     try:
-        found = await trio.socket.getaddrinfo(check.resolves, None, type=trio.socket.SOCK_STREAM)
-    except trio.socket.gaierror as error:
+        found = await trio.to_thread.run_sync(
+            lambda: socket.getaddrinfo(f"{check.resolves}.", None, type=socket.SOCK_STREAM),
+            limiter=limiters.setdefault(check.resolves, trio.CapacityLimiter(1)),
+            abandon_on_cancel=True,
+        )
+    except socket.gaierror as error:
         return f"it does not resolve ({error.strerror})"
     return await _call(dataclasses.replace(check, address=ip_address(found[0][4][0])))
 
@@ -107,7 +119,7 @@ def _expiry(certificate: bytes | None) -> str | None:
 
     try:
         ends = x509.load_der_x509_certificate(certificate or b"").not_valid_after_utc
-    except ValueError:
+    except (ValueError, x509.InvalidVersion):
         return "its certificate cannot be read"
     has_expired = ends < datetime.datetime.now(datetime.UTC)
     return f"its certificate expired on {ends:%Y-%m-%d}" if has_expired else None

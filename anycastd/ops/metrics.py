@@ -75,11 +75,11 @@ class _Snapshot(Collector):
             yield _gauge("gateway_max_flows", "The table's size.", "", [(gateway["max_flows"],)])
         if steering := status["steering"]:
             ends = [(p["name"], each) for p in steering["profiles"] for each in p["endpoints"]]
-            rows = [(profile, each["name"], each["healthy"]) for profile, each in ends]
+            rows = [(profile, e["name"], e["healthy"] and not e["problem"]) for profile, e in ends]
             yield _gauge("endpoint_healthy", "A DNS endpoint's health.", "profile endpoint", rows)
             labels = ["profile", "endpoint"]
             answers = CounterMetricFamily(
-                "anycastd_endpoint_answers", "That had it.", labels=labels
+                "anycastd_endpoint_answers", "DNS answers that had this endpoint.", labels=labels
             )
             for profile, each in ends:
                 answers.add_metric([profile, each["name"]], each["answers"])

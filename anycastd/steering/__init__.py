@@ -14,10 +14,10 @@ def require_extra() -> None:
         )
 
 
-def check_sources(steering: Steering) -> None:
-    """Reads the tables, and loads the functions."""
+def check_sources(steering: Steering) -> list[str]:
+    """Reads the tables, and loads the functions. Returns warnings."""
     import trio
 
     from anycastd.steering import sources
 
-    trio.run(sources.load, steering)
+    return trio.run(sources.load, steering).warnings

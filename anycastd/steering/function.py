@@ -5,6 +5,7 @@ import logging
 import math
 import signal
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from ipaddress import IPv4Network, IPv6Network, ip_address
@@ -99,9 +100,11 @@ class Function(Method):
             self._rests_until = now + _REST
         if now >= self._quiet_until:
             self._quiet_until, profile = now + _QUIET, self._profile
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [f" (line {each.lineno})" for each in frames if each.filename != __file__]
             log.warning(
-                "%s failed for profile %s, so %s answers: %r",
-                *(profile.function, profile.name, profile.fallback, error),
+                "%s failed for profile %s, so %s answers: %r%s",
+                *(profile.function, profile.name, profile.fallback, error, "".join(lines[:1])),
             )
 
 

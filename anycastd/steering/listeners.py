@@ -1,6 +1,7 @@
 """The sockets on which a responder takes queries."""
 
 import contextlib
+import errno
 import functools
 import socket
 import time
@@ -17,21 +18,43 @@ MAX_QUERY = 4096  # bytes
 MAX_CONNECTIONS = 512  # for each address; one more displaces the one that has idled longest
 PATIENCE = 10.0  # seconds for a whole query to come over TCP, and its response to go
 
-_BATCH = 128  # datagrams between two turns of the daemon's other work
+_SLICE = 0.002  # seconds of answering between two turns of the daemon's other work
 _UDP_BUFFER, _TCP_BUFFER = 4 << 20, 32 << 10  # the first carries queries over a reload
 _IP_PKTINFO, _IP_FREEBIND, _SO_RCVBUFFORCE = 8, 15, 33
 _ANCILLARY = socket.CMSG_SPACE(20)
 _ACCEPT_RETRY = 0.1
+_REMEDIES = {
+    errno.EACCES: "run it as root or with CAP_NET_BIND_SERVICE, or give `listen` a high port",
+    errno.EADDRINUSE: "stop what has that port, change `listen`, or restart if this daemon has it",
+}
 
 End = tuple[Address, int]
 # Takes a query, its sender's packed address, and the time if it is a datagram.
 Respond = Callable[[bytes, bytes, float | None], bytes | None]
 
 
+class Pace:
+    """After a slow query, all listeners rest. A node's checks and peers need many short turns."""
+
+    def __init__(self) -> None:
+        self._rests_until = 0.0
+
+    async def begin(self) -> float:
+        """Returns the time at which to stop."""
+        while (now := time.monotonic()) < self._rests_until:  # noqa: ASYNC110  # it may be extended
+            await trio.sleep(_SLICE)
+        return now + _SLICE
+
+    def end(self, due: float) -> None:
+        if (now := time.monotonic()) > due + _SLICE:
+            self._rests_until = now + _SLICE
+
+
 class Listener:
     """UDP and TCP on one address and port."""
 
-    def __init__(self, end: End) -> None:
+    def __init__(self, end: End, pace: Pace) -> None:
+        self._pace, self._tcp_turn = pace, trio.Lock()
         self._family, self._is_wildcard = SOCKET_FAMILIES[end[0].version], end[0].is_unspecified
         self._scope = trio.CancelScope()
         self._connections: dict[trio.CancelScope, None] = {}  # the longest idle first
@@ -44,8 +67,9 @@ class Listener:
                 )
                 self._tcp.listen(MAX_CONNECTIONS)
             except OSError as error:
+                remedy = _REMEDIES.get(error.errno or 0, "change `listen`")
                 raise Refusal(
-                    f"Cannot answer DNS at {endpoint(*end)} ({error.strerror}): change `listen`."
+                    f"Cannot answer DNS at {endpoint(*end)} ({error.strerror}): {remedy}."
                 ) from None
             self._sockets = stack.pop_all()
 
@@ -64,8 +88,10 @@ class Listener:
                 drain = self._drain_wildcard if self._is_wildcard else self._drain
                 while True:
                     await trio.lowlevel.wait_readable(self._udp)
-                    with contextlib.suppress(BlockingIOError):
-                        drain(current(), counters)
+                    due = await self._pace.begin()
+                    with contextlib.suppress(OSError):  # mostly, that none is left
+                        drain(current(), counters, due)
+                    self._pace.end(due)
 
     def _bind(self, made: socket.socket, end: End) -> socket.socket:
         made.setblocking(False)
@@ -87,10 +113,10 @@ class Listener:
         made.bind((str(end[0]), end[1]))
         return made
 
-    def _drain(self, respond: Respond, counters: Counter[str]) -> None:
-        receive, send, now = self._udp.recvfrom, self._udp.sendto, time.monotonic()
+    def _drain(self, respond: Respond, counters: Counter[str], due: float) -> None:
+        receive, send = self._udp.recvfrom, self._udp.sendto
         pack = functools.partial(socket.inet_pton, self._family)
-        for _ in range(_BATCH):
+        while (now := time.monotonic()) < due:
             query, sender = receive(MAX_QUERY)
             counters["dns_queries_udp"] += 1
             if response := respond(query, pack(sender[0]), now):
@@ -99,10 +125,9 @@ class Listener:
                 except OSError:
                     counters["dns_unsent"] += 1
 
-    def _drain_wildcard(self, respond: Respond, counters: Counter[str]) -> None:
+    def _drain_wildcard(self, respond: Respond, counters: Counter[str], due: float) -> None:
         """A response must come from the address that was asked, but may take any interface."""
-        now = time.monotonic()
-        for _ in range(_BATCH):
+        while (now := time.monotonic()) < due:
             query, [(level, kind, info)], _, sender = self._udp.recvmsg(MAX_QUERY, _ANCILLARY)
             counters["dns_queries_udp"] += 1
             if response := respond(query, socket.inet_pton(self._family, sender[0]), now):
@@ -153,7 +178,11 @@ class Listener:
                     break
                 query = await _receive(stream, length)
                 counters["dns_queries_tcp"] += 1
-                if not (response := current()(query, resolver, None)):
+                async with self._tcp_turn:  # so that only one connection has each turn of the loop
+                    due = await self._pace.begin()
+                    response = current()(query, resolver, None)
+                    self._pace.end(due)
+                if not response:
                     break
                 await stream.send_all(len(response).to_bytes(2) + response)
                 if scope in self._connections:

@@ -5,6 +5,7 @@ import functools
 import os
 import shutil
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,10 @@ class Database:
     """Of one family, like a RangeMap."""
 
     def __init__(self, reader: maxminddb.Reader, family: int) -> None:
-        self.find = functools.lru_cache(_CACHED)(functools.partial(_find, reader, family))
+        self.find: Callable[[int], tuple[Location | None, int]] = lambda _: (None, 0)
+        if family <= reader.metadata().ip_version:
+            self.find = functools.lru_cache(_CACHED)(functools.partial(_find, reader, family))
+        self.values = [self.find(n << 118)[0] for n in range(1024)]  # a sample
 
 
 def read(path: Path) -> dict[int, Database]:
@@ -38,9 +42,9 @@ def read(path: Path) -> dict[int, Database]:
         copy.flush()
         try:
             reader = maxminddb.open_database(f"/proc/self/fd/{copy.fileno()}")
-        except (maxminddb.InvalidDatabaseError, ValueError, OSError):
+            return {family: Database(reader, family) for family in (4, 6)}
+        except (maxminddb.InvalidDatabaseError, ValueError, TypeError, OSError):
             raise Refusal(f"{path} is no whole MaxMind database: fetch it again.") from None
-    return {family: Database(reader, family) for family in (4, 6)}
 
 
 def _find(reader: maxminddb.Reader, family: int, address: int) -> tuple[Location | None, int]:
@@ -49,9 +53,7 @@ def _find(reader: maxminddb.Reader, family: int, address: int) -> tuple[Location
         record, scope = reader.get_with_prefix_len(
             socket.inet_ntop(kind, address.to_bytes(16)[:size])
         )
-    except ValueError:  # it has only IPv4
-        return None, 0
-    except maxminddb.InvalidDatabaseError:
+    except (ValueError, maxminddb.InvalidDatabaseError):
         return None, 8 * size
     if not record:
         return None, scope

@@ -22,14 +22,16 @@ Diagnosis = Callable[[Target], Mapping[int, str]]
 
 
 class _Endpoint:
-    def __init__(self, target: Target, child: "Steered | None") -> None:
+    def __init__(self, target: Target, child: "Steered | None", is_on: bool) -> None:
         self.target, self.child = target, child
         self.cname = dns.name.from_text(target.cname).to_wire() if target.cname else None
         self.addresses = {
             wanted: tuple(each.packed for each in target.address if each.version == wanted)
             for wanted in _WANTED
         }
-        self.is_active: bool = target.state == "enabled" and (not child or child.is_active)
+        self.is_active: bool = (
+            is_on and target.state == "enabled" and (not child or child.is_active)
+        )
         self.offers = child.offers if child else {0, *(each.version for each in target.address)}
         if target.cname:
             self.offers = set(_WANTED)
@@ -45,6 +47,8 @@ class _Endpoint:
             self.healthy = set()
         nested = "it has no healthy endpoint" if self.child and not able else None
         self.problem = "; ".join(dict.fromkeys(problems.values())) or nested
+        if not self.is_active:
+            self.problem = None
 
 
 class Steered:
@@ -59,14 +63,22 @@ class Steered:
     ) -> None:
         self.profile = profile
         self.endpoints = [
-            _Endpoint(each, others[each.profile] if each.profile else None)
+            _Endpoint(each, others.get(each.profile or ""), profile.state == "enabled")
             for each in profile.endpoints
         ]
-        is_on = profile.state == "enabled"
-        self._active = [i for i, each in enumerate(self.endpoints) if each.is_active and is_on]
+        self._active = [i for i, each in enumerate(self.endpoints) if each.is_active]
         self.is_active: bool = bool(self._active)
         self.offers: set[int] = {f for i in self._active for f in self.endpoints[i].offers}
         self.healthy: set[int] = set()
+        self.gives_name: bool = any(
+            each.cname or (each.child and each.child.gives_name)
+            for each in (self.endpoints[i] for i in self._active)
+        )
+        # A resolver uses a CNAME for every type, so the type must not decide whether there is one.
+        # Nor may it take a subnet's clients from their endpoint. `geographic` never looks at it.
+        self._ignores_type = profile.method == "subnet" or (
+            self.gives_name and profile.method != "geographic"
+        )
         self._method = (
             Function(profile, sources, counters)
             if profile.method == "function"
@@ -82,7 +94,8 @@ class Steered:
         active = [(i, self.endpoints[i]) for i in self._active]
         self.healthy = {wanted for _, each in active for wanted in each.healthy}
         for wanted in _WANTED:
-            usable = [i for i, e in active if wanted in (e.healthy if self.healthy else e.offers)]
+            needed = 0 if self._ignores_type else wanted
+            usable = [i for i, e in active if needed in (e.healthy if self.healthy else e.offers)]
             if (standing := Standing(self._active, usable)) != self._standings.get(wanted):
                 self._standings[wanted] = standing
                 self._pickers[wanted] = self._method.picker(standing)
@@ -94,13 +107,15 @@ class Steered:
         for index in picked:
             each = self.endpoints[index]
             more: Sequence[bytes] = each.addresses[asker.wanted]
+            if self._ignores_type and each.healthy and asker.wanted not in each.healthy:
+                more = ()
             cname = each.cname
             if each.child:
                 more, cname, own_ttl = each.child.answer(asker)
                 ttl = min(ttl, own_ttl)
             if cname and len(picked) > 1:
                 ttl = min(ttl, self.profile.short_ttl)
-            if cname and not addresses:
+            if cname and index == picked[0]:
                 each.answers += 1
                 return (), cname, ttl
             if more:
@@ -121,7 +136,7 @@ class Steered:
                 {
                     "name": each.target.name,
                     "state": each.target.state,
-                    "healthy": bool(each.healthy),
+                    "healthy": bool(each.healthy) if each.is_active else None,
                     "problem": each.problem,
                     "answers": each.answers,
                 }

@@ -36,7 +36,7 @@ class RangeMap(Generic[_V]):
                 self._highs.append(start >> 64)
                 self._lows.append(start & _LOW)
                 self._choices.append(number)
-        self._values = list(numbers)
+        self.values = list(numbers)
         self._count = len(self._choices)
         self._index = self._highs[::_BLOCK]
 
@@ -51,7 +51,7 @@ class RangeMap(Generic[_V]):
         before = (highs[after - 1] << 64 | lows[after - 1]) - 1
         beyond = highs[after] << 64 | lows[after] if after < self._count else _END
         free = min((address ^ before % (2 * _END)).bit_length(), (address ^ beyond).bit_length())
-        return self._values[self._choices[after - 1]], BITS + 1 - free
+        return self.values[self._choices[after - 1]], BITS + 1 - free
 
 
 def _steps(ranges: Iterable[Range[_V]]) -> Iterator[tuple[int, _V | None]]:

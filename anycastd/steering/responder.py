@@ -13,10 +13,11 @@ from anycastd.config.steering_model import Steering, Target
 from anycastd.core.services import endpoint
 from anycastd.ops import alarms, checks
 from anycastd.part import Part
+from anycastd.standing import UNHEARD
 from anycastd.steering import sources
 from anycastd.steering.authority import Authority
 from anycastd.steering.limiter import Limiter
-from anycastd.steering.listeners import End, Listener, Respond
+from anycastd.steering.listeners import End, Listener, Pace, Respond
 from anycastd.steering.profiles import Profiles
 from peer_sync.transport import Signal
 
@@ -33,9 +34,10 @@ _ALARMS = {
     "dns_tcp_displaced": "There are too many DNS connections, so the idlest are closed",
 }
 _NODES_INTERVAL = 0.25  # seconds
+_FIRST_CHECKS = 10.0  # the longest that they hold up a start or a reload
 
-# Takes a node's or a site's name, and what was last wrong with it. Returns what is wrong now.
-AskAbout = Callable[[str, str | None], Awaitable[str | None]]
+# Takes a node's or a site's name. Returns what is wrong with it.
+AskAbout = Callable[[str], Awaitable[str | None]]
 
 
 class _Edition:
@@ -76,12 +78,17 @@ class ResponderPart(Part):
         self._problems: dict[tuple[str, str], str | None] = {}  # by endpoint, as last logged
         self._listeners: dict[End, Listener] = {}
         self._unserved: list[Listener] = []
+        self._pace = Pace()
         self._tending = trio.CancelScope()
         self._edition = trio.run(self._prepare, cluster, None)
         resources.callback(self._close_all)
         self._listeners = self._listen(cluster)
         self._unserved = list(self._listeners.values())
         self._examine()
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._edition.sources.warnings
 
     def install(self) -> None:
         """It changes nothing on the host."""
@@ -102,12 +109,12 @@ class ResponderPart(Part):
                     await self._tend(self._edition)
 
     @contextlib.asynccontextmanager
-    async def changing(self, cluster: Config) -> AsyncIterator[None]:
+    async def changing(self, cluster: Config) -> AsyncIterator[list[str]]:
         edition = await self._prepare(cluster, self._edition)
         listeners = self._listen(cluster)
         fresh = [each for end, each in listeners.items() if end not in self._listeners]
         try:
-            yield
+            yield edition.sources.news
         except BaseException:
             for each in fresh:
                 each.close()
@@ -117,7 +124,7 @@ class ResponderPart(Part):
         edition.profiles.count_on_from(self._edition.profiles)
         self._edition, self._listeners = edition, listeners
         self._unserved += fresh
-        self._nodes = {name: self._nodes.get(name) for name in edition.steering.followed}
+        self._nodes = {n: self._nodes.get(n, UNHEARD) for n in edition.steering.followed}
         self._examine()
         self._tending.cancel()
 
@@ -141,8 +148,11 @@ class ResponderPart(Part):
 
     async def _prepare(self, cluster: Config, before: _Edition | None) -> _Edition:
         found = await sources.load(cluster.steering, before.sources if before else None)
+        for each in found.warnings:
+            log.warning("%s", each)
         edition = _Edition(cluster.steering, found, self._counters, before)
-        await checks.check_newcomers(edition.healths)
+        with trio.move_on_after(_FIRST_CHECKS):
+            await checks.check_newcomers(edition.healths)
         return edition
 
     def _listen(self, cluster: Config) -> dict[End, Listener]:
@@ -152,7 +162,7 @@ class ResponderPart(Part):
         with contextlib.ExitStack() as undo:
             listeners = {}
             for end in responder.listen:
-                listeners[end] = self._listeners.get(end) or Listener(end)
+                listeners[end] = self._listeners.get(end) or Listener(end, self._pace)
                 if end not in self._listeners:
                     undo.callback(listeners[end].close)
             undo.pop_all()
@@ -170,26 +180,29 @@ class ResponderPart(Part):
 
     async def _follow(self, name: str, changed: Signal) -> None:
         while self._ask_about:
-            problem = await self._ask_about(name, before := self._nodes.get(name))
-            if problem != before:
+            if (problem := await self._ask_about(name)) != self._nodes.get(name, UNHEARD):
                 self._nodes[name] = problem
                 changed.set()
             await trio.sleep(_NODES_INTERVAL)
 
     def _diagnose(self, target: Target) -> Mapping[int, str]:
-        if target.node and (problem := self._nodes.get(target.node)):
+        if target.node and (problem := self._nodes.get(target.node, UNHEARD)):
             return {0: f"{target.node} {problem}"}
         families: list[int] = [each.version for each in target.address] or [0]
         healths = (self._edition.healths[check] for check in target.checks)
         return {
-            family: health.problem or "it has just begun to pass its check"
+            family: health.problem or "it has yet to pass its check often enough"
             for family, health in zip(families, healths, strict=False)
             if not health.is_healthy
         }
 
     def _examine(self) -> None:
         self._edition.profiles.examine(self._diagnose)
-        problems = {key: each.problem for key, each in self._edition.profiles.endpoints.items()}
+        problems = {
+            key: each.problem
+            for key, each in self._edition.profiles.endpoints.items()
+            if not (each.problem or "").endswith(UNHEARD)  # as at every start
+        }
         for (profile, name), problem in problems.items():
             if problem and not self._problems.get((profile, name)):
                 log.warning("Endpoint %s of %s is unhealthy: %s.", name, profile, problem)

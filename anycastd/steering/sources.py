@@ -1,10 +1,12 @@
 """What profiles need besides the cluster file: locations, latencies and functions."""
 
-import pickle
+import contextlib
+import inspect
+import io
 import pkgutil
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,12 +15,19 @@ import trio
 
 from anycastd.config.steering_model import Steering
 from anycastd.errors import Refusal
-from anycastd.steering import maxmind, tables
+from anycastd.steering import fitness, maxmind, tables
+from anycastd.steering.ranges import RangeMap
+
+_IMPORT_PATIENCE = 20  # seconds
 
 
 class Finder(Protocol):
     @property
     def find(self) -> Callable[[int], tuple[Any, int]]: ...
+
+    @property
+    def values(self) -> Sequence[Any]:
+        """Those that it finds, or a sample."""
 
 
 Table = Mapping[int, Finder]  # by family
@@ -29,6 +38,8 @@ class Sources:
     tables: dict[str, Table] = field(default_factory=dict)  # by their keys under [steering]
     functions: dict[str, Callable[..., object]] = field(default_factory=dict)
     stamps: dict[str, object] = field(default_factory=dict)  # by which to tell that a file is new
+    news: list[str] = field(default_factory=list)  # what was read this time, in words
+    warnings: list[str] = field(default_factory=list)
 
 
 async def load(steering: Steering, before: Sources | None = None) -> Sources:
@@ -39,18 +50,23 @@ async def load(steering: Steering, before: Sources | None = None) -> Sources:
             try:
                 now = await trio.Path(path).stat()
                 sources.stamps[kind] = stamp = path, now.st_ino, now.st_size, now.st_ctime_ns
-                is_known = before and before.stamps.get(kind) == stamp
-                sources.tables[kind] = (
-                    before.tables[kind] if before and is_known else await _read(kind, path)
-                )
+                if before and before.stamps.get(kind) == stamp:
+                    sources.tables[kind] = before.tables[kind]
+                else:
+                    sources.tables[kind] = await _read(kind, path)
+                    sources.news.append(f"read {name}")
             except OSError as error:
                 raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
     modules: dict[str, object] = {}
-    for profile in steering.profiles:
-        if profile.function:
-            sources.functions[profile.function] = await trio.to_thread.run_sync(
-                _import, profile.function, steering.directory, modules
+    for written in filter(None, (each.function for each in steering.profiles)):
+        with trio.move_on_after(_IMPORT_PATIENCE):
+            sources.functions[written] = await trio.to_thread.run_sync(
+                _import, written, steering.directory, modules, abandon_on_cancel=True
             )
+        if written not in sources.functions:
+            raise Refusal(f"Cannot load {written}: it takes over {_IMPORT_PATIENCE} s.")
+    sources.news += [f"ran {place}" for place in modules if place.endswith(".py")]
+    sources.warnings = list(fitness.warnings(steering, sources.tables))
     return sources
 
 
@@ -62,7 +78,9 @@ async def _read(kind: str, path: Path) -> Table:
     if result.returncode:
         said = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise Refusal(said or f"The reader of {path} was killed: is there enough memory?")
-    table: Table = pickle.loads(result.stdout)
+    table: dict[int, RangeMap[Any]] = {}
+    for _ in tables.unpack(io.BytesIO(result.stdout), table):
+        await trio.lowlevel.checkpoint()
     return table
 
 
@@ -80,6 +98,13 @@ def _import(written: str, directory: Path, modules: dict[str, object]) -> Callab
         raise Refusal(f"Cannot load {written}: {type(error).__name__}: {error}.") from None
     if not callable(function):
         raise Refusal(f"{written} is no function: name one.")
+    if inspect.iscoroutinefunction(function):
+        raise Refusal(f"{written} is async: write a plain function.")
+    try:
+        with contextlib.suppress(ValueError):  # one in C may have no signature
+            inspect.signature(function).bind("query", "names")
+    except TypeError:
+        raise Refusal(f"{written} must take two arguments: the query, and the names.") from None
     return function
 
 

@@ -13,7 +13,7 @@ import socket
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from anycastd.core import places
 from anycastd.core.places import Location
@@ -23,7 +23,9 @@ from anycastd.steering.ranges import BITS, RangeMap, number_of
 MAX_ROWS = 10_000_000
 
 _Prefix = tuple[int, int, int]  # its family, first address and length
+_PIECE = 1000  # values, which take a few milliseconds to unpack
 _ALIASES = {"network": "prefix", "cidr": "prefix", "latency_ms": "latency"}
+_ALIASES |= {"lat": "latitude", "lon": "longitude", "lng": "longitude"}
 _PLACE = ("continent", "country", "state", "latitude", "longitude")
 
 Table = Mapping[int, RangeMap[Any]]  # by family
@@ -57,6 +59,24 @@ def read_latencies(path: Path) -> Table:
 
 
 READERS = {"locations": read_locations, "latencies": read_latencies}
+
+
+def _pack(table: Table, file: BinaryIO) -> None:
+    for family, ranges in table.items():
+        values, ranges.values = ranges.values, []
+        pickle.dump((family, ranges, len(values)), file)
+        for at in range(0, len(values), _PIECE):
+            pickle.dump(values[at : at + _PIECE], file)
+
+
+def unpack(file: BinaryIO, table: dict[int, RangeMap[Any]]) -> Iterator[None]:
+    """Fills the table from what the program wrote, and yields after each piece."""
+    for _ in (4, 6):
+        family, ranges, count = pickle.load(file)
+        table[family] = ranges
+        while len(ranges.values) < count:
+            ranges.values += pickle.load(file)
+            yield
 
 
 def _table(found: Mapping[_Prefix, Any]) -> Table:
@@ -165,6 +185,6 @@ def _location(continent: str, country: str, state: str, latitude: str, longitude
 
 if __name__ == "__main__":
     try:
-        pickle.dump(READERS[sys.argv[1]](Path(sys.argv[2])), sys.stdout.buffer)
+        _pack(READERS[sys.argv[1]](Path(sys.argv[2])), sys.stdout.buffer)
     except Refusal as refusal:
         sys.exit(str(refusal))

@@ -1,13 +1,10 @@
 """Reading a query, and writing its response (RFC 1035, 6891 and 7871). No I/O.
 
-dnspython takes over 100 µs to do both. So the usual query, of one question and perhaps an OPT
-record, is read here. dnspython reads any other, and writes it out again in the usual form.
+By hand, since dnspython takes over 100 µs for a usual query and 15 ms for a contrived one. Of any
+record but OPT, only the length is read.
 """
 
 import struct
-
-import dns.exception
-import dns.message
 
 NOERROR, FORMERR, NXDOMAIN, NOTIMP, REFUSED, BADVERS = 0, 1, 3, 4, 5, 16
 A, NS, CNAME, SOA, AAAA, IXFR, AXFR, ANY = 1, 2, 5, 6, 28, 251, 252, 255
@@ -20,12 +17,14 @@ QUESTIONS_NAME = b"\xc0\x0c"
 _PLAIN_UDP = 512
 _RESPONSE, _OPCODE, _ECHOED = 0x8000, 0x7800, 0x7910  # the last: opcode, RD and CD
 _MAX_NAME, _MAX_LABEL = 255, 63
-_MOST_RECORDS = 4  # in an unusual query, whose cost must be bounded too
+_POINTER = 0xC0
+_MOST_RECORDS, _MOST_OPTIONS = 4, 16
 _CLIENT_SUBNET = 8
 _ADDRESS_BITS = {0: 0, 1: 32, 2: 128}  # by the option's family
 _HEADER = struct.Struct("!2sHHHHH")
 _TWO_WORDS = struct.Struct("!HH")
 _OPT = struct.Struct("!3sHBBHH")  # root and type, size, high bits of RCODE, version, flags, length
+_OPT_TYPE = 41
 _OPT_START = b"\0\0\x29"
 _DNSSEC_OK = 0x8000
 _RECORD = struct.Struct("!HHIH")
@@ -66,50 +65,77 @@ def read(data: bytes) -> Query | None:
     if flags & _RESPONSE:
         return None
     query = Query(id_, flags)
-    is_usual = questions == 1 and not answers and not authorities and more < 2
-    if not (is_usual and _read_usual(query, data, more)):
-        is_small = questions == 1 and answers + authorities + more <= _MOST_RECORDS
-        if not (is_small and _read_unusual(query, data)):
-            query.error = FORMERR
+    at = _read_question(query, data) if questions == 1 else 0 if questions else HEADER_LENGTH
+    if answers + authorities + more > _MOST_RECORDS:
+        at = 0
+    for number in range(answers + authorities + more if at else 0):
+        if not (at := _read_record(query, data, at, number >= answers + authorities)):
+            break
+    if at != len(data) or not questions:
+        query.error, query.subnet = FORMERR, b""
     if flags & _OPCODE:
         query.error = NOTIMP
     return query
 
 
-def _read_usual(query: Query, data: bytes, has_opt: int) -> bool:
-    at, end = HEADER_LENGTH, len(data)
+def _last_label(data: bytes, at: int) -> int:
+    """Where a name has its root or a pointer, if it is sound."""
+    end = min(len(data), at + _MAX_NAME)
     while at < end and 0 < (length := data[at]) <= _MAX_LABEL:
         at += length + 1
-    if at + 5 > end or data[at] or at - HEADER_LENGTH >= _MAX_NAME:
-        return False
+    return at if at < end else len(data)
+
+
+def _read_question(query: Query, data: bytes) -> int:
+    """Like the next, it returns where its part ends, or 0 if that is malformed."""
+    at = _last_label(data, HEADER_LENGTH)
+    if at + 5 > len(data) or data[at]:
+        return 0
     query.name = data[HEADER_LENGTH : at + 1].lower()  # no label's length is a capital's code
     query.kind, query.qclass = _TWO_WORDS.unpack_from(data, at + 1)
-    at += 5
-    query.question = data[HEADER_LENGTH:at]
-    if not has_opt or at + _OPT.size > end:
-        return not has_opt and at == end
-    start, size, _, version, flags, length = _OPT.unpack_from(data, at)
-    if start != _OPT_START:
-        return False
+    query.question = data[HEADER_LENGTH : at + 5]
+    return at + 5
+
+
+def _read_record(query: Query, data: bytes, at: int, is_additional: bool) -> int:
+    if not data.startswith(_OPT_START, at):
+        return _skip_record(data, at)
+    if at + _OPT.size > len(data) or not is_additional or query.edns_flags is not None:
+        return 0
+    _, size, _, version, flags, length = _OPT.unpack_from(data, at)
     query.edns_flags = flags & _DNSSEC_OK
     query.size = MAX_UDP if size > MAX_UDP else size if size > _PLAIN_UDP else _PLAIN_UDP
     at += _OPT.size
     if version:
         query.error = BADVERS
-    elif at + length != end or (length and not _read_options(query, data, at)):
-        query.error, query.subnet = FORMERR, b""
-    return True
+    elif length and not _read_options(query, data[at : at + length]):
+        return 0
+    return at + int(length)
 
 
-def _read_options(query: Query, data: bytes, at: int) -> bool:
-    while at + 4 <= len(data):
-        code, length = _TWO_WORDS.unpack_from(data, at)
+def _skip_record(data: bytes, at: int) -> int:
+    at = _last_label(data, at)
+    if at >= len(data) or 0 < data[at] < _POINTER:
+        return 0
+    at += 2 if data[at] else 1
+    if at + _RECORD.size > len(data):
+        return 0
+    kind, _, _, length = _RECORD.unpack_from(data, at)
+    return 0 if kind == _OPT_TYPE else at + _RECORD.size + int(length)
+
+
+def _read_options(query: Query, options: bytes) -> bool:
+    at = 0
+    for _ in range(_MOST_OPTIONS):
+        if at + 4 > len(options):
+            break
+        code, length = _TWO_WORDS.unpack_from(options, at)
         at += 4 + length
         if code == _CLIENT_SUBNET:
-            if query.subnet or not _is_subnet(subnet := data[at - length : at]):
+            if query.subnet or not _is_subnet(subnet := options[at - length : at]):
                 return False
             query.subnet = subnet
-    return at == len(data)
+    return at == len(options)
 
 
 def _is_subnet(option: bytes) -> bool:
@@ -122,16 +148,6 @@ def _is_subnet(option: bytes) -> bool:
         and len(option) == 4 + (length + 7) // 8
         and not option[-1] & (1 << -length % 8) - 1
     )
-
-
-def _read_unusual(query: Query, data: bytes) -> bool:
-    try:
-        message = dns.message.from_wire(data)
-        message.answer, message.authority, message.additional = [], [], []
-        usual = message.to_wire()
-    except (dns.exception.DNSException, ValueError, LookupError, struct.error):
-        return False
-    return _read_usual(query, usual, message.opt is not None)
 
 
 def record_head(owner: bytes, kind: int, ttl: int, length: int) -> bytes:

@@ -13,6 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from sockets import PATIENCE, assert_serves, listen
 
+from anycastd.steering import responder
 from netns_lab import launcher
 from netns_lab.host import run, wait_until
 from netns_lab.launcher import ANYCASTD
@@ -57,7 +58,8 @@ def test_metrics_are_off_until_an_address_is_given(lab, paris, running):
     )
     names |= {"anycastd_server_healthy", "anycastd_server_rows"}  # a director's: see test_sites.py
     of_other_roles = re.compile("appliance|gateway|problems|endpoint")  # which have own tests
-    assert set(re.findall(r"anycastd_\w+", example("alerts"))) <= names.union(documented)
+    known = names.union(documented, (f"anycastd_{each}_total" for each in responder.COUNTERS))
+    assert set(re.findall(r"anycastd_\w+", example("alerts"))) <= known
     documented = [name for name in documented if not of_other_roles.search(name)]
     assert set(documented) == {name for name in names if not name.endswith("_total")}
 

@@ -1,6 +1,7 @@
 """A responder's daemon, asked by dig, Unbound, dnsperf and plain sockets."""
 
 import contextlib
+import itertools
 import re
 import signal
 import socket
@@ -16,9 +17,11 @@ from sockets import PATIENCE
 from steered import CHICAGO, FRANCE, ZONE, address, at, profile, query, records
 from test_deploying import scrape
 
+from anycastd.ops import control
 from anycastd.steering import listeners
-from netns_lab import Lab, steering
+from netns_lab import Lab, launcher, steering
 from netns_lab.host import LabError, run, wait_until
+from netns_lab.product import run_dir
 from netns_lab.sites import Sites, layout_for
 from netns_lab.topology import VIP
 
@@ -165,7 +168,10 @@ def test_a_reload_takes_a_new_table_or_changes_nothing(lab, paris, cluster, star
         with pytest.raises(LabError, match=f"Cannot answer DNS at {server}:5353"):
             cluster.call(paris, "reload")
     assert ask(lab, server, source=FRANCE) == [address(2, 4)]
-    cluster.call(paris, "reload")
+    assert cluster.ask(paris, "reload")["changes"] == [
+        "changed responder paris",
+        "read latencies.csv",
+    ]
     assert ask(lab, server, source=FRANCE, port=5353) == [address(1, 4)]
     wait_until(lambda: ":53 " not in paris.run("ss", "-lntu"), "the old sockets to close")
 
@@ -242,6 +248,44 @@ def test_answers_follow_checks_and_show_in_metrics(lab, paris, tokyo, cluster, s
     assert "Endpoint first of www is healthy." in cluster.log(paris)
 
 
+def test_slow_queries_leave_the_daemon_its_other_work(lab, paris, start):
+    """A command is answered between two of them, by UDP or by TCP."""
+    (paris.directory / "steer.py").write_text("import time\ndef f(*_): time.sleep(0.005)")
+    start(profile("www", "function", at(1), function="steer.py:f"))
+    end, message = (lab.address(paris, 4), 53), query("www")
+    with lab.client.entered(), contextlib.ExitStack() as stack:
+        flood = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+        for _ in range(2000):
+            flood.sendto(message.to_wire(), end)
+        for _ in range(20):
+            connection = stack.enter_context(socket.create_connection(end, PATIENCE))
+            connection.sendall(message.to_wire(prepend_length=True) * 100)
+
+        def count():
+            counters = control.ask(run_dir(paris), "status")["counters"]
+            return counters["dns_queries_udp"] + counters["dns_queries_tcp"]
+
+        wait_until(count, "the first answer")
+        counts = [count() for _ in range(5)]
+    assert min(later - each for each, later in itertools.pairwise(counts)) < 50
+
+
+def test_doctor_and_teardown_on_a_responder(lab, paris, cluster, write):
+    """Beside a node's daemon, whose hooks it leaves alone."""
+    cluster.start("bpf")
+    file, own = write(WWW), ("--run-dir", paris.directory / "dns")
+    doctor = ("doctor", "--config", file, "--node", "paris", *own)
+    assert "It can answer at" in launcher.call(paris, *doctor)
+    log = paris.directory / "dns.log"
+    daemon = launcher.spawn(paris, "run", "--config", file, "--node", "paris", *own, log=log)
+    wait_until(lambda: " is ready" in log.read_text(), "the responder")
+    assert "It can answer at" in launcher.call(paris, *doctor)
+    with pytest.raises(LabError, match="Address already in use"):
+        launcher.call(paris, *doctor[:-1], paris.directory / "third")
+    launcher.call(paris, "teardown", *own)
+    assert (daemon.wait(PATIENCE), cluster.status(paris)["ready"]) == (0, True)
+
+
 def following(*names):
     return profile("www", "multivalue", *(at(n, node=name) for n, name in enumerate(names, 1)))
 
@@ -265,15 +309,22 @@ def test_answers_follow_nodes(lab, paris, tokyo):
     cluster.write_file()
     cluster.start("bpf")
     await_answer(lab, lab.nodes, 1, 2)
-    cluster.call(paris, "drain")
+    with pytest.raises(LabError, match="resolvers may still send clients here"):
+        cluster.call(paris, "drain", "--timeout", "1.5")
     await_answer(lab, lab.nodes, 2)
     [www] = cluster.status(tokyo)["steering"]["profiles"]
     assert [each["problem"] for each in www["endpoints"]] == ["paris is drained", None]
     cluster.call(tokyo, "reload")
     assert ask(lab, lab.address(tokyo, 4)) == [address(2, 4)]
-    cluster.call(paris, "undrain")
+    assert "for up to 30 s" in cluster.call(paris, "undrain")
     flag.unlink()
     await_answer(lab, lab.nodes, 1)
+    for node in lab.nodes:  # so that paris has never heard of tokyo's failure
+        cluster.stop(node)
+    cluster.start("bpf", [paris])
+    await_answer(lab, [paris], 1)
+    cluster.start("bpf", [tokyo])
+    wait_until(lambda: "tokyo fails the check" in cluster.log(paris), "tokyo's report")
     flag.touch()
     await_answer(lab, lab.nodes, 1, 2)
     lab.cut(tokyo)

@@ -2,6 +2,7 @@ import datetime
 import functools
 import socket
 import ssl
+import threading
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from anycastd import standing
 from anycastd.config import Check
 from anycastd.core.health import Health, stance_for
 from anycastd.ops import checks
@@ -44,6 +46,19 @@ def test_only_results_in_a_row_count(results, verdicts):
 )
 def test_what_becomes_of_a_route(verdicts, drain, stance):
     assert stance_for(verdicts, drain) == stance
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "said"),
+    [
+        ([True], {"problem": None}),
+        ([True, None], {}),
+        ([None, False], {"problem": "fails the check of s"}),
+    ],
+)
+def test_without_a_verdict_a_node_tells_dns_nothing(verdicts, said):
+    services = [{"name": "s", "checked": True, "healthy": each} for each in verdicts]
+    assert standing.of_host({"drain": None, "services": services}, has_server=True) == said
 
 
 def certified(tmp_path, days_left):
@@ -104,6 +119,33 @@ async def test_a_server_that_says_nothing_passes_only_tcp(nursery):
     port, _ = await serving(nursery, None)
     assert await checks.try_once(Check("tcp", LOCAL, port, timeout=30)) is None
     assert "no answer in 0.1 s" in await checks.try_once(Check("http", LOCAL, port, timeout=0.1))
+
+
+def test_a_certificate_of_an_unknown_version(tmp_path):
+    certified(tmp_path, 1)
+    certificate = x509.load_pem_x509_certificate((tmp_path / "pem").read_bytes())
+    der = certificate.public_bytes(serialization.Encoding.DER)
+    assert "cannot be read" in checks._expiry(der.replace(b"\xa0\3\2\1\2", b"\xa0\3\2\1\3", 1))
+
+
+async def test_a_silent_resolver_holds_one_thread_and_no_other_name(nursery, monkeypatch):
+    port, _ = await serving(nursery, None)
+    asked, over, real = [], threading.Event(), socket.getaddrinfo
+
+    def resolve(name, *more, **how):
+        if name == "silent.example.":
+            asked.append(name)
+            over.wait(60)
+        return real(str(LOCAL), *more, **how)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    silent = Check("tcp", LOCAL, port, timeout=0.05, resolves="silent.example")
+    for _ in range(5):
+        assert await checks.try_once(silent) == f"silent.example:{port}: no answer in 0.05 s"
+    assert not await checks.try_once(Check("tcp", LOCAL, port, timeout=30, resolves="cdn.example"))
+    assert len(asked) <= 1
+    assert not trio.to_thread.current_default_thread_limiter().borrowed_tokens
+    over.set()
 
 
 async def test_a_closed_port():

@@ -6,6 +6,7 @@ from click.testing import CliRunner
 from steered import ZONE, at, profile
 
 from anycastd import cli, config
+from anycastd.steering import sources
 
 WWW = profile("www", "priority", at(1))
 
@@ -78,6 +79,7 @@ def test_check_shows_a_sound_file(tmp_path):
     result = check(steered.write(tmp_path, *steered.PROFILES, *chain(10), unused))
     assert result.exit_code == 0
     assert re.search(rf"nearest\.{ZONE} +nearest +3600 +Paris, Nuremberg", result.output)
+    assert result.output.count("Warning") == 1
     assert "Profile spare has no domain and is in no other" in result.output
 
 
@@ -90,8 +92,34 @@ def test_check_shows_a_sound_file(tmp_path):
         ([WWW], {"latencies": "places.csv"}, "places.csv, line 1: it must name the columns"),
         (one("function", at(1), function="steer.py:other"), {}, "Cannot load steer.py:other"),
         (one("function", at(1), function="math:pi"), {}, "math:pi is no function"),
+        (one("function", at(1), function="json:loads"), {}, "must take two arguments"),
+        (one("function", at(1), function="asyncio:sleep"), {}, "is async"),
     ],
 )
 def test_check_refuses(tmp_path, profiles, settings, complaint):
     result = check(steered.write(tmp_path, *profiles, **settings))
     assert (result.exit_code, complaint in result.output) == (1, True), result.output
+
+
+def test_check_warns_of_what_the_tables_lack(tmp_path):
+    (tmp_path / "places.csv").write_text("prefix,country\n11.0.0.0/8,US")
+    profiles = (
+        profile("a", "nearest", at(1, coordinates=[0, 0])),
+        profile("b", "geographic", at(1, regions=["world", "europe", "NA"])),
+        profile("c", "performance", at(1, region="east"), at(2, region="eats")),
+    )
+    assert sorted(
+        re.findall("Warning: (.*)", check(steered.write(tmp_path, *profiles)).output)
+    ) == [
+        'In profile b, NA is a country. For the continent, write "north-america".',
+        "Profile a needs the coordinates, but places.csv shows none.",
+        "Profile b needs the continent, but places.csv shows none.",
+        "Profile c has eats, but latencies.csv shows no such region.",
+    ]
+
+
+def test_a_function_that_takes_for_ever_to_load(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "_IMPORT_PATIENCE", 0.01)
+    (tmp_path / "steer.py").write_text("import time\ntime.sleep(300)")
+    result = check(steered.write(tmp_path, *one("function", at(1), function="steer.py:choose")))
+    assert "Cannot load steer.py:choose: it takes over 0.01 s" in result.output

@@ -99,6 +99,45 @@ def test_an_endpoint_without_the_family_is_passed_over(tmp_path):
     assert records(mixed.ask("www", "AAAA")) == [address(2, 6)]
 
 
+@pytest.mark.parametrize("first", [{"address": address(1, 4)}, {"profile": "old"}])
+@pytest.mark.parametrize("second", [{"cname": "cdn.example"}, {"profile": "cdn"}])
+@pytest.mark.parametrize("method", ["priority", "nearest"])
+def test_the_type_does_not_decide_whether_there_is_a_cname(tmp_path, first, second, method):
+    """A resolver would use the one that it got for AAAA for A too."""
+    place = {"coordinates": [48, 2]} if method == "nearest" else {}
+    mixed = Responder(
+        tmp_path,
+        profile("www", method, first | place, second | place),
+        profile("old", "priority", {"address": address(1, 4)}),
+        profile("cdn", "priority", {"cname": "cdn.example"}),
+    )
+    answers = [records(mixed.ask("www", kind, FRANCE)) for kind in ("A", "AAAA", "HTTPS")]
+    assert answers == [[address(1, 4)], [], []]
+
+
+@pytest.mark.parametrize(
+    "www",
+    [
+        profile("www", "priority", at(1), {"cname": "cdn.example"}),
+        profile("www", "subnet", at(1, subnets=CHICAGO), at(2)),
+    ],
+)
+def test_an_endpoint_that_is_sick_in_one_family_may_keep_its_clients(tmp_path, www):
+    both = Responder(tmp_path, www)
+    both.profiles.examine(lambda target: {6: "sick"} if target.priority == 1 else {})
+    assert [records(both.ask("www", k, CHICAGO)) for k in ("A", "AAAA")] == [[address(1, 4)], []]
+
+
+def test_what_is_turned_off_has_no_health(responder):
+    for name, expected in (
+        ("listed", [False, None, True, True]),
+        ("stopped-child", [True, None, True]),
+    ):
+        report = responder.profiles.by_name[name].report()["endpoints"]
+        assert [each["healthy"] for each in report] == expected
+        assert [bool(each["problem"]) for each in report] == [each is False for each in expected]
+
+
 def test_a_name_stands_alone(tmp_path):
     sites = {"cname": "cdn.example", "coordinates": [48, 2]}, at(2, coordinates=[52, 13])
     mixed = Responder(tmp_path, profile("www", "nearest", *sites))
@@ -133,6 +172,7 @@ def test_when_a_function_fails_the_fallback_answers(tmp_path, caplog, body):
     assert [records(own.ask("www", "A", CHICAGO)) for _ in range(3)] == [[address(2, 4)]] * 3
     assert own.counters["dns_function_errors"] == 3
     assert caplog.text.count("steer.py:choose failed for profile www, so geographic answers") == 1
+    assert ("(line 3)" in caplog.text) == ("return" not in body)
 
 
 @pytest.mark.parametrize("body", ["time.sleep(600)", "while True: pass"])

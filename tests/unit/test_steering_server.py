@@ -31,6 +31,7 @@ PROFILES = [
     profile("inner", "priority", at(2), domain=f"www.in.{ZONE}"),
     f'[[zone]]\nname = "in.{ZONE}"\nnameservers = "c.ns.example"\ncontact = "a.b@ns.example"',
 ]
+OPT = "00 0029 04d0 00000000"
 RESOLVER = bytes([192, 0, 2, 1])
 
 
@@ -181,12 +182,19 @@ def test_an_unusual_query_is_answered_like_the_usual_one(responder):
         "0001 0000 0000 0000 00 0001 0001 ff",
         "0001 0000 0000 0000" + "0161" * 128 + "00 0001 0001",
         "0001 ffff ffff ffff 00 0001 0001",
-        "0001 0000 0000 0002 00 0001 0001" + "00 0029 0200 00000000 0000" * 2,
+        "0001 0000 0000 0005 00 0001 0001" + "00 0010 0001 00000000 0000" * 5,
+        "0001 0001 0000 0000 00 0001 0001 00 0029 0200 00000000 0000",
+        "0001 0000 0000 0001 00 0001 0001 016100 0029 0200 00000000 0000",
+        f"0001 0000 0000 0002 00 0001 0001 {OPT} 0000 {OPT} 0000",
+        f"0000 0000 0000 0001 {OPT} 0000",
+        f"0001 0000 0000 0001 00 0001 0001 {OPT} 0044" + "000f 0000" * 17,
+        f"0001 0000 0000 0001 00 0001 0001 {OPT} 0008 000f 0000",
     ],
 )
 def test_a_malformed_query(responder, rest):
     data = responder.authority.respond(bytes.fromhex("1234 0000" + rest), RESOLVER, 0)
-    assert (data[:2].hex(), dns.message.from_wire(data).rcode()) == ("1234", FORMERR)
+    response = dns.message.from_wire(data)
+    assert (response.id, response.rcode(), response.edns == 0) == (0x1234, FORMERR, OPT in rest)
 
 
 def test_responses_and_scraps_get_no_response(responder):
@@ -198,7 +206,11 @@ def test_responses_and_scraps_get_no_response(responder):
 def damaged_queries(draw):
     name = draw(st.sampled_from(["wWw", "again", "no", "big", "example."]))
     source = draw(st.sampled_from([None, CHICAGO, "2a00::/13"]))
-    data = bytearray(query(name, "A", source, id=7).to_wire())
+    message = query(name, "A", source, id=7)
+    message.authority = [dns.rrset.from_text(f"{ZONE}.", 0, "IN", "SOA", ". . 1 1 1 1 1")][
+        : draw(st.integers(0, 1))
+    ]
+    data = bytearray(message.to_wire())
     for _ in range(draw(st.integers(0, 3))):
         start = draw(st.integers(0, len(data)))
         data[start : start + draw(st.integers(0, 2))] = draw(st.binary(max_size=2))

@@ -108,6 +108,13 @@ def test_a_file_is_read_again_only_when_it_has_changed(tmp_path):
         load(tmp_path, file.name, first)
 
 
+def test_many_places_come_whole_from_the_reader(tmp_path):
+    rows = (f"2a00:{n:x}::/32,{n / 100},0\n" for n in range(2500))
+    (tmp_path / "places.csv").write_text("prefix,lat,lon\n" + "".join(rows))
+    table = load(tmp_path, "places.csv").tables["locations"]
+    assert all(find(table, f"2a00:{n:x}::")[0].coordinates == (n / 100, 0) for n in range(2500))
+
+
 @pytest.mark.parametrize("version", [4, 6])
 def test_a_maxmind_database(tmp_path, version):
     city = {
@@ -120,6 +127,7 @@ def test_a_maxmind_database(tmp_path, version):
     writer.insert_network(IPSet(["11.1.0.0/16", *["2a00:1::/32"] * (version == 6)]), city)
     writer.insert_network(IPSet(["11.2.0.0/24"]), {"registered_country": {"iso_code": "MX"}})
     writer.insert_network(IPSet(["11.3.0.0/24"]), {"country": "odd", "location": 3})
+    writer.insert_network(IPSet(["12.0.0.0/8"]), {"country": {"iso_code": "JP"}})
     writer.to_db_file(str(file := tmp_path / "cities"))
     table, whole = load(tmp_path, file.name).tables["locations"], file.read_bytes()
     file.write_bytes(b"")  # as an updater might
@@ -128,6 +136,7 @@ def test_a_maxmind_database(tmp_path, version):
     assert find(table, "11.2.0.1") == (Location(country="MX"), 24)
     assert find(table, "11.3.0.1") == (Location(), 24)
     assert find(table, "128.0.0.1") == (None, 1)
+    assert set(table[4].values) == {None, Location(country="JP")}
     (tmp_path / "half.mmdb").write_bytes(whole[: len(whole) // 2])
     with pytest.raises(Refusal, match="no whole MaxMind database"):
         load(tmp_path, "half.mmdb")
