@@ -71,7 +71,8 @@ def gateway_appliance(stage: Stage) -> Iterator[Tally]:
 
     def inspected(tally: Tally, seen: int) -> Tally:
         unseen = Counter({_UNSEEN: tally.intact - seen})
-        return replace(tally, failures=tally.failures + unseen, may_stall=True)
+        # The server is stock Linux, which resets an ACK that comes after its connection's end.
+        return replace(tally, failures=tally.failures + unseen, may_stall=True, allows_resets=True)
 
     count = scaled(10, emulated=2)
     for family, transfers in itertools.product(FAMILIES, (traffic.downloads, traffic.uploads)):
