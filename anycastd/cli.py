@@ -84,7 +84,10 @@ def _show_routes(report: display.Report, dns_ttl: int | None, as_json: bool) -> 
         if (routes := display.routes(report)) or dns_ttl is None:
             click.echo(routes or "The cluster file has no route to announce.")
         if dns_ttl is not None:
-            click.echo(f"DNS steering follows. Resolvers keep its answers for up to {dns_ttl} s.")
+            click.echo(
+                "DNS steering follows, in profiles that have another healthy endpoint to give. "
+                f"Resolvers keep its answers for up to {dns_ttl} s."
+            )
         for service in report["services"]:
             if service["healthy"] is False:
                 click.echo(f"Service {service['name']} is unhealthy: {service['problem']}.")

@@ -11,17 +11,18 @@ from anycastd.ops.process import Process
 from anycastd.routing import record
 
 
-@network.netlink_errors_as_os_errors()
 def _is_only_a_responder(run_dir: Path) -> bool:
+    """Any other daemon has signed its claim before it answers."""
     with contextlib.suppress(Refusal):
-        status = control.ask(run_dir, "status")
-        return not any(map(status.get, ("datapath", "gateway", "appliance")))
+        control.ask(run_dir, "status")
+        return not rundir.is_signed(run_dir)
     return False
 
 
+@network.netlink_errors_as_os_errors()
 def teardown(run_dir: Path) -> bool:
     """Returns whether there was anything to undo."""
-    is_responder = _is_only_a_responder(run_dir)
+    is_responder = not rundir.is_signed(run_dir) and _is_only_a_responder(run_dir)
     if not is_responder:
         requirements.require_privileges()
     pid = rundir.holder(run_dir)
@@ -30,7 +31,7 @@ def teardown(run_dir: Path) -> bool:
     if pid and (daemon := Process.find(pid)):
         with contextlib.suppress(Refusal):  # then its peers find out by their probes
             control.ask(run_dir, "leave")
-        daemon.join_and_stop()
+        daemon.stop(joins=not is_responder)
     if is_responder:  # any hooks here are another daemon's
         return True
     with rundir.claim(run_dir) as claim:

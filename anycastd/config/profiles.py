@@ -124,6 +124,12 @@ class ProfileTables:
         ]
         if self.method == "subnet":
             self._check_subnets()
+        is_fixed = self.method == "geographic" or all(each.has("subnets") for each in endpoints)
+        if is_fixed and any(each.has("node") for each in endpoints):
+            reader.warnings.append(
+                f"Profile {self.name} answers with a node even while that is drained or unhealthy. "
+                "To fail over, nest a profile in its place."
+            )
 
     def _check_subnets(self) -> None:
         reader = self._reader

@@ -42,7 +42,7 @@ def stop_daemon(ledger: Ledger, run_dir: Path) -> None:
     if daemon := ledger.living_daemon():
         if ledger.run_dir != str(run_dir):
             raise ledger.refuse_rival(daemon)
-        daemon.join_and_stop()  # its run directory was deleted
+        daemon.stop(joins=True)  # its run directory was deleted
 
 
 def _remove_module_hooks(run_dir: Path) -> None:

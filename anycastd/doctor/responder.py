@@ -1,11 +1,13 @@
 """The doctor on a host that answers DNS."""
 
+import socket
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from anycastd import steering
 from anycastd.config.steering_model import Responder, Steering
-from anycastd.core.services import endpoint
+from anycastd.core.services import Address, endpoint
+from anycastd.datapath.network import SOCKET_FAMILIES
 from anycastd.doctor.findings import Finding, failed, ok, warning
 from anycastd.errors import Refusal
 from anycastd.steering.listeners import Listener, Pace
@@ -23,7 +25,10 @@ def look(settings: Steering, own: Responder, status: Mapping[str, Any] | None) -
         try:
             if endpoint(*end) not in running["listen"]:
                 Listener(end, Pace()).close()
-            yield ok("listen", f"It can answer at {endpoint(*end)}. Let UDP and TCP pass to there.")
+            if _is_local(end[0]):
+                yield ok("listen", f"It can answer at {endpoint(*end)}, if the firewall lets it.")
+            else:
+                yield warning("listen", f"This host lacks {end[0]}.", "Add it, or mend `listen`.")
         except Refusal as refusal:
             yield Finding.of("listen", refusal)
     for profile in running["profiles"]:
@@ -31,3 +36,12 @@ def look(settings: Steering, own: Responder, status: Mapping[str, Any] | None) -
             if each["problem"]:
                 subject = f"endpoint {each['name']} of {profile['name']}"
                 yield warning(subject, f"It is unhealthy: {each['problem']}.", "")
+
+
+def _is_local(address: Address) -> bool:
+    try:
+        with socket.socket(SOCKET_FAMILIES[address.version], socket.SOCK_DGRAM) as probe:
+            probe.bind((str(address), 0))
+    except OSError:
+        return False
+    return True

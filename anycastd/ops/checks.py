@@ -19,8 +19,9 @@ from anycastd.ops.commands import run_command
 
 _MAX_HEAD = 64 << 10  # bytes of an answer before its body, which is never read
 _FIRST_CHECKS_AT_ONCE = 64
+_LOOKUPS_OF_A_NAME = 4  # at once, so that one which has lost a packet fails only its own try
 
-# One thread for each name, and none from trio's pool, which a silent resolver would use up.
+# A few threads for each name, and none from trio's pool, which a silent resolver would use up.
 _lookups = trio.lowlevel.RunVar[weakref.WeakValueDictionary[str | None, trio.CapacityLimiter]]("")
 
 Healths = Mapping[Check, Health]
@@ -87,8 +88,8 @@ async def _call_by_name(check: Check) -> str | None:
     _lookups.set(limiters := _lookups.get(weakref.WeakValueDictionary()))
     try:
         found = await trio.to_thread.run_sync(
-            lambda: socket.getaddrinfo(f"{check.resolves}.", None, type=socket.SOCK_STREAM),
-            limiter=limiters.setdefault(check.resolves, trio.CapacityLimiter(1)),
+            lambda: socket.getaddrinfo(check.resolves, None, type=socket.SOCK_STREAM),
+            limiter=limiters.setdefault(check.resolves, trio.CapacityLimiter(_LOOKUPS_OF_A_NAME)),
             abandon_on_cancel=True,
         )
     except socket.gaierror as error:

@@ -28,14 +28,14 @@ class Process(NamedTuple):
     def is_alive(self) -> bool:
         return self.find(self.pid) == self
 
-    def join_and_stop(self) -> None:
-        """Moves us into its network namespace, where its hooks are, and ends it."""
+    def stop(self, *, joins: bool) -> None:
+        """`joins` first moves us into its network namespace, where its hooks are."""
         with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
             handle = os.pidfd_open(self.pid)
             stack.callback(os.close, handle)
             if not self.is_alive:
                 return
-            if ctypes.CDLL(None, use_errno=True).setns(handle, _CLONE_NEWNET):
+            if joins and ctypes.CDLL(None, use_errno=True).setns(handle, _CLONE_NEWNET):
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
             for request in (signal.SIGTERM, signal.SIGKILL):
                 signal.pidfd_send_signal(handle, request)

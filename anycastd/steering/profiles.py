@@ -75,10 +75,8 @@ class Steered:
             for each in (self.endpoints[i] for i in self._active)
         )
         # A resolver uses a CNAME for every type, so the type must not decide whether there is one.
-        # Nor may it take a subnet's clients from their endpoint. `geographic` never looks at it.
-        self._ignores_type = profile.method == "subnet" or (
-            self.gives_name and profile.method != "geographic"
-        )
+        # It never does under `geographic`.
+        self._ignores_type = self.gives_name and profile.method != "geographic"
         self._method = (
             Function(profile, sources, counters)
             if profile.method == "function"
@@ -91,14 +89,22 @@ class Steered:
         """After the profiles that it nests."""
         for each in self.endpoints:
             each.examine(diagnose)
-        active = [(i, self.endpoints[i]) for i in self._active]
-        self.healthy = {wanted for _, each in active for wanted in each.healthy}
+        self.healthy = {wanted for i in self._active for wanted in self.endpoints[i].healthy}
         for wanted in _WANTED:
-            needed = 0 if self._ignores_type else wanted
-            usable = [i for i, e in active if needed in (e.healthy if self.healthy else e.offers)]
-            if (standing := Standing(self._active, usable)) != self._standings.get(wanted):
+            standing = Standing(self._active, self._usable(wanted))
+            if standing != self._standings.get(wanted):
                 self._standings[wanted] = standing
                 self._pickers[wanted] = self._method.picker(standing)
+
+    def _usable(self, wanted: int) -> list[int]:
+        every = [(i, self.endpoints[i]) for i in self._active]
+        able = [(i, e.offers, e.healthy if self.healthy else e.offers) for i, e in every]
+        if self._ignores_type:
+            whole = [i for i, offers, healthy in able if healthy == offers]
+            return whole or [i for i, _, healthy in able if healthy]
+        if self.profile.method == "subnet":  # whose endpoint keeps its clients if it lacks a family
+            return [i for i, offers, healthy in able if healthy and wanted not in offers - healthy]
+        return [i for i, _, healthy in able if wanted in healthy]
 
     def answer(self, asker: Asker) -> Answer:
         """A name stands alone in DNS: it is the answer if it comes first, and is else left out."""

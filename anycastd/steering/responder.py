@@ -34,7 +34,7 @@ _ALARMS = {
     "dns_tcp_displaced": "There are too many DNS connections, so the idlest are closed",
 }
 _NODES_INTERVAL = 0.25  # seconds
-_FIRST_CHECKS = 10.0  # the longest that they hold up a start or a reload
+_FIRST_CHECKS, _FIRST_REPORTS = 10.0, 2.0  # the longest that they hold up a start or a reload
 
 # Takes a node's or a site's name. Returns what is wrong with it.
 AskAbout = Callable[[str], Awaitable[str | None]]
@@ -100,6 +100,7 @@ class ResponderPart(Part):
         def current() -> Respond:
             return self._edition.authority.respond
 
+        await self._hear_first_reports(self._edition)  # while queries wait in their sockets
         async with trio.open_nursery() as nursery:
             nursery.start_soon(alarms.watch, lambda: self._counters, _ALARMS)
             while True:
@@ -111,6 +112,7 @@ class ResponderPart(Part):
     @contextlib.asynccontextmanager
     async def changing(self, cluster: Config) -> AsyncIterator[list[str]]:
         edition = await self._prepare(cluster, self._edition)
+        await self._hear_first_reports(edition)
         listeners = self._listen(cluster)
         fresh = [each for end, each in listeners.items() if end not in self._listeners]
         try:
@@ -177,6 +179,19 @@ class ResponderPart(Part):
             while True:
                 self._examine()
                 await changed.wait()
+
+    async def _hear_first_reports(self, edition: _Edition) -> None:
+        """Or the first answers would be a last resort's, and resolvers would keep them."""
+
+        async def hear(name: str) -> None:
+            while self._ask_about and self._nodes.setdefault(name, UNHEARD) == UNHEARD:
+                await trio.sleep(_NODES_INTERVAL / 10)
+                self._nodes[name] = await self._ask_about(name)
+
+        with trio.move_on_after(_FIRST_REPORTS):
+            async with trio.open_nursery() as nursery:
+                for name in edition.steering.followed.keys() - self._nodes.keys():
+                    nursery.start_soon(hear, name)
 
     async def _follow(self, name: str, changed: Signal) -> None:
         while self._ask_about:

@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import dns.flags
@@ -282,7 +283,9 @@ def test_doctor_and_teardown_on_a_responder(lab, paris, cluster, write):
     assert "It can answer at" in launcher.call(paris, *doctor)
     with pytest.raises(LabError, match="Address already in use"):
         launcher.call(paris, *doctor[:-1], paris.directory / "third")
-    launcher.call(paris, "teardown", *own)
+    write(WWW, listen="192.0.2.99")
+    assert "This host lacks 192.0.2.99" in launcher.call(paris, *doctor)
+    paris.run("setpriv", "--bounding-set=-all", *launcher.ANYCASTD, "teardown", *own)
     assert (daemon.wait(PATIENCE), cluster.status(paris)["ready"]) == (0, True)
 
 
@@ -330,6 +333,28 @@ def test_answers_follow_nodes(lab, paris, tokyo):
     lab.cut(tokyo)
     await_answer(lab, [paris], 1)
     assert "is unhealthy: tokyo does not answer." in cluster.log(paris)
+
+
+def test_the_first_answer_waits_for_the_nodes_reports(lab, paris, tokyo):
+    cluster = steering.Steered(lab)
+    first = profile("www", "priority", at(1, node="tokyo"), at(2))
+    cluster.more["profiles"] = first + profile(
+        "fixed", "geographic", at(1, node="tokyo", regions="FR")
+    )
+    (lab.directory / "places.csv").write_text(steered.LOCATIONS)
+    cluster.more["profiles"] += '[steering]\nlocations = "places.csv"\n'
+    cluster.write_file()
+    cluster.start("bpf", [tokyo])
+    assert "even while that is drained" in str(cluster.ask(tokyo, "reload")["warnings"])
+    cluster.signal(tokyo, signal.SIGSTOP)
+    began = time.monotonic()
+    cluster.start("bpf", [paris])
+    with lab.client.entered(), socket.socket(type=socket.SOCK_DGRAM) as client:
+        client.settimeout(PATIENCE)
+        client.sendto(query("www").to_wire(), (lab.address(paris, 4), 53))
+        cluster.signal(tokyo, signal.SIGCONT)
+        answer = records(dns.message.from_wire(client.recv(512)))
+    assert answer == [address(1, 4)] or time.monotonic() - began > 2  # when it gives up
 
 
 def test_answers_follow_a_site():

@@ -116,16 +116,23 @@ def test_the_type_does_not_decide_whether_there_is_a_cname(tmp_path, first, seco
 
 
 @pytest.mark.parametrize(
-    "www",
+    ("method", "endpoints", "expected"),
     [
-        profile("www", "priority", at(1), {"cname": "cdn.example"}),
-        profile("www", "subnet", at(1, subnets=CHICAGO), at(2)),
+        ("priority", [at(1), at(2), {"cname": "cdn.example"}], [address(2, 4), address(2, 6)]),
+        ("priority", [at(1), {"cname": "cdn.example"}], ["cdn.example."] * 2),
+        ("priority", [at(1), {"cname": "cdn.example", **SICK}], [address(1, 4)]),
+        ("subnet", [at(1, subnets=CHICAGO), at(2)], [address(1, 4), address(2, 6)]),
+        ("subnet", [at(2), {"address": address(3, 4), "subnets": CHICAGO}], [address(3, 4)]),
     ],
 )
-def test_an_endpoint_that_is_sick_in_one_family_may_keep_its_clients(tmp_path, www):
-    both = Responder(tmp_path, www)
-    both.profiles.examine(lambda target: {6: "sick"} if target.priority == 1 else {})
-    assert [records(both.ask("www", k, CHICAGO)) for k in ("A", "AAAA")] == [[address(1, 4)], []]
+def test_when_the_first_endpoints_ipv6_fails(tmp_path, method, endpoints, expected):
+    both = Responder(tmp_path, profile("www", method, *endpoints))
+    both.profiles.examine(
+        lambda t: {0: "sick"} if t.checks else {6: "sick"} if t.priority == 1 else {}
+    )
+    assert [
+        r for kind in ("A", "AAAA") for r in records(both.ask("www", kind, CHICAGO))
+    ] == expected
 
 
 def test_what_is_turned_off_has_no_health(responder):
