@@ -167,10 +167,7 @@ class NodePart(Part):
     @property
     def _dns_ttl(self) -> int | None:
         """The longest of the DNS endpoints that follow it."""
-        node = self._role.node
-        return self._role.config.steering.followed.get(
-            node.site or "" if node.directs else node.name
-        )
+        return self._role.config.steering.followed.get(standing.holder_of(self._role.node))
 
     @property
     def _can_drain(self) -> bool:

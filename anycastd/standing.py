@@ -6,6 +6,7 @@ from typing import Any
 
 import trio
 
+from anycastd.config import Node
 from anycastd.homing import Homing
 
 UNHEARD = "has not reported yet"
@@ -13,6 +14,11 @@ UNHEARD = "has not reported yet"
 _PATIENCE = 1.0  # seconds for a peer's reply
 
 Standing = dict[str, str | None]  # has `problem`, unless that is not known
+
+
+def holder_of(host: Node) -> str:
+    """The name by which an endpoint follows it."""
+    return host.site if host.site and host.directs else host.name
 
 
 def of_host(report: dict[str, Any], has_server: bool) -> Standing:
@@ -37,11 +43,7 @@ class Standings:
     async def ask_about(self, holder: str) -> str | None:
         """What is wrong. A site wants clients while any director does."""
         role = self._homing.role
-        hosts = [
-            each.name
-            for each in (role.node, *role.peers.values())
-            if (each.site if each.directs else each.name) == holder
-        ]
+        hosts = [h.name for h in (role.node, *role.peers.values()) if holder_of(h) == holder]
         async with trio.open_nursery() as nursery:
             for name in hosts:
                 nursery.start_soon(self._ask, name)

@@ -13,16 +13,18 @@ from anycastd.routing import record
 
 def _is_only_a_responder(run_dir: Path) -> bool:
     """Any other daemon has signed its claim before it answers."""
+    if rundir.is_signed(run_dir):
+        return False
     with contextlib.suppress(Refusal):
         control.ask(run_dir, "status")
-        return not rundir.is_signed(run_dir)
+        return not rundir.is_signed(run_dir)  # as one that was starting has by now
     return False
 
 
 @network.netlink_errors_as_os_errors()
 def teardown(run_dir: Path) -> bool:
     """Returns whether there was anything to undo."""
-    is_responder = not rundir.is_signed(run_dir) and _is_only_a_responder(run_dir)
+    is_responder = _is_only_a_responder(run_dir)
     if not is_responder:
         requirements.require_privileges()
     pid = rundir.holder(run_dir)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Protocol
 
 from netns_lab import scale
-from netns_lab.host import Host, LabError, run
+from netns_lab.host import Host, LabError, run, wait_until
 
 # -P: a directory named anycastd where the user happens to stand must not hide the installed one.
 ANYCASTD = (sys.executable, "-P", "-m", "anycastd")
@@ -39,6 +39,16 @@ def spawn(host: Host, *arguments: str | Path, log: Path) -> Process:
         if not forks:
             return host.spawn(*ANYCASTD, *arguments, stdout=output, stderr=output)
     return _Fork(host, arguments, log)
+
+
+def await_ready(host: Host, daemon: Process, log: Path) -> None:
+    def is_ready() -> bool:
+        if daemon.poll() is not None:
+            reason = log.read_text().strip().removeprefix("Error: ")
+            raise LabError(f"anycastd did not start on {host.name}. {reason}")
+        return " is ready" in log.read_text()
+
+    wait_until(is_ready, f"anycastd on {host.name}", timeout=120)
 
 
 def call(host: Host | None, *arguments: str | Path) -> str:

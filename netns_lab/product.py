@@ -11,7 +11,7 @@ from signal import SIGTERM, Signals
 from typing import Any
 
 from netns_lab import launcher, scale
-from netns_lab.host import Host, LabError, wait_until
+from netns_lab.host import Host, wait_until
 from netns_lab.servers import GREETER_PORT, HTTP_PORT
 from netns_lab.strategies import Strategy
 from netns_lab.topology import FAMILIES, VIP, Lab
@@ -86,7 +86,7 @@ class Cluster:
                 log=node.directory / "anycastd.log",
             )
         for node in nodes or self._running():
-            self._await_ready(node)
+            launcher.await_ready(node, self._daemons[node], node.directory / "anycastd.log")
         if not nodes:
             self.await_sync()
 
@@ -164,12 +164,3 @@ class Cluster:
 
     def _count_peers(self, node: Host) -> int:
         return len(self._lab.nodes) - 1
-
-    def _await_ready(self, node: Host) -> None:
-        def is_ready() -> bool:
-            if self._daemons[node].poll() is not None:
-                reason = self.log(node).strip().removeprefix("Error: ")
-                raise LabError(f"anycastd did not start on {node.name}. {reason}")
-            return " is ready" in self.log(node)
-
-        wait_until(is_ready, f"anycastd on {node.name}", timeout=120)

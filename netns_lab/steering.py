@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from netns_lab import launcher, servers
-from netns_lab.host import Host, LabError, wait_until
+from netns_lab.host import Host, LabError
 from netns_lab.product import Cluster, run_dir
 from netns_lab.topology import FAMILIES, Lab
 
@@ -64,9 +64,7 @@ def start_responder(host: Host, file: Path) -> launcher.Process:
     log = host.directory / "anycastd.log"
     arguments = ("--config", file, "--node", host.name, "--run-dir", run_dir(host))
     daemon = launcher.spawn(host, "run", *arguments, log=log)
-    wait_until(lambda: " is ready" in log.read_text() or daemon.poll(), "the responder", 120)
-    if daemon.poll():
-        raise LabError(f"anycastd did not start. {log.read_text()}")
+    launcher.await_ready(host, daemon, log)
     return daemon
 
 

@@ -5,6 +5,7 @@ tests/unit asks the responder's logic, and tests/kernel the daemon, with dig and
 
 import json
 from collections import Counter
+from dataclasses import replace
 from ipaddress import ip_address, ip_network
 from typing import NamedTuple
 
@@ -121,9 +122,8 @@ class Responder:
     """Without sockets. An endpoint that has a check fails it."""
 
     def __init__(self, directory, *profiles, rate_limit=0):
-        bare = {"locations": None, "latencies": None}
         steering = config.load(write(directory, *profiles)).steering
-        found = trio.run(sources.load, type(steering)(**vars(steering) | bare))
+        found = trio.run(sources.load, replace(steering, locations=None, latencies=None))
         for kind, read in tables.READERS.items():  # here, which is quicker than in a process
             found.tables[kind] = read(directory / getattr(steering, kind))
         self.counters = Counter()
@@ -154,10 +154,10 @@ class Rule(NamedTuple):
         return sorted(address(each, family) for each in self.endpoints)
 
 
-def _regions(name, second, **more):
+def _regions(name, second):
     """Each level has an endpoint, and the United States' is given."""
     narrow, wide = at(1, regions="US-CA"), at(3, regions=["north-america", "europe"])
-    return profile(name, "geographic", narrow, second | {"regions": "US"}, wide, **more)
+    return profile(name, "geographic", narrow, second | {"regions": "US"}, wide)
 
 
 def _sites(name, sick=None):

@@ -1,13 +1,12 @@
 """The doctor on a host that answers DNS."""
 
-import socket
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from anycastd import steering
 from anycastd.config.steering_model import Responder, Steering
-from anycastd.core.services import Address, endpoint
-from anycastd.datapath.network import SOCKET_FAMILIES
+from anycastd.core.services import endpoint
+from anycastd.datapath import network
 from anycastd.doctor.findings import Finding, failed, ok, warning
 from anycastd.errors import Refusal
 from anycastd.steering.listeners import Listener, Pace
@@ -25,7 +24,7 @@ def look(settings: Steering, own: Responder, status: Mapping[str, Any] | None) -
         try:
             if endpoint(*end) not in running["listen"]:
                 Listener(end, Pace()).close()
-            if _is_local(end[0]):
+            if end[0].is_unspecified or network.is_local(end[0]):
                 yield ok("listen", f"It can answer at {endpoint(*end)}, if the firewall lets it.")
             else:
                 yield warning("listen", f"This host lacks {end[0]}.", "Add it, or mend `listen`.")
@@ -36,12 +35,3 @@ def look(settings: Steering, own: Responder, status: Mapping[str, Any] | None) -
             if each["problem"]:
                 subject = f"endpoint {each['name']} of {profile['name']}"
                 yield warning(subject, f"It is unhealthy: {each['problem']}.", "")
-
-
-def _is_local(address: Address) -> bool:
-    try:
-        with socket.socket(SOCKET_FAMILIES[address.version], socket.SOCK_DGRAM) as probe:
-            probe.bind((str(address), 0))
-    except OSError:
-        return False
-    return True

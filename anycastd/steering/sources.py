@@ -58,7 +58,7 @@ async def load(steering: Steering, before: Sources | None = None) -> Sources:
             except OSError as error:
                 raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
     modules: dict[str, object] = {}
-    for written in filter(None, (each.function for each in steering.profiles)):
+    for written in dict.fromkeys(each.function for each in steering.profiles if each.function):
         with trio.move_on_after(_IMPORT_PATIENCE):
             sources.functions[written] = await trio.to_thread.run_sync(
                 _import, written, steering.directory, modules, abandon_on_cancel=True

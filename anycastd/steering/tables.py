@@ -104,8 +104,8 @@ def _read(
         if not {"prefix", *needed} <= set(names) or not set(names) & set(columns):
             listed = ", ".join(columns)
             raise ValueError(f"it must name the columns, which are prefix, {listed}, and be UTF-8")
-        for twice in (each for each in ("prefix", *columns) if names.count(each) > 1):
-            raise ValueError(f"it has two columns named {twice}")
+        if twice := [each for each in ("prefix", *columns) if names.count(each) > 1]:
+            raise ValueError(f"it has two columns named {twice[0]}")
         at = names.index("prefix")
         spots = [names.index(each) if each in names else -1 for each in columns]
         for count, (line, cells) in enumerate(rows, 1):  # noqa: B007  # for the message

@@ -279,7 +279,7 @@ def test_doctor_and_teardown_on_a_responder(lab, paris, cluster, write):
     assert "It can answer at" in launcher.call(paris, *doctor)
     log = paris.directory / "dns.log"
     daemon = launcher.spawn(paris, "run", "--config", file, "--node", "paris", *own, log=log)
-    wait_until(lambda: " is ready" in log.read_text(), "the responder")
+    launcher.await_ready(paris, daemon, log)
     assert "It can answer at" in launcher.call(paris, *doctor)
     with pytest.raises(LabError, match="Address already in use"):
         launcher.call(paris, *doctor[:-1], paris.directory / "third")
