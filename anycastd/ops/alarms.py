@@ -23,7 +23,7 @@ MEANINGS = {
     "asks_unsent": "A peer has too many questions open, or has just gone",
     "asks_unrelayed": "Other sites ask faster than this site's servers answer",
     "sync_backlog_overruns": "A peer has fallen behind the backlog, and gets a snapshot",
-    "sync_strangers": "Something that is no peer, or has another key, calls the sync port",
+    "sync_strangers": "A caller of the sync port is no peer, has another key, or is too slow",
 }
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import socket
 import time
 from collections import Counter
@@ -12,13 +13,13 @@ from netns_lab import paced, servers
 from netns_lab.host import Host, wait_until
 from netns_lab.pairs import Pair, connected
 from netns_lab.product import RESET_HOLD
-from netns_lab.scale import patience, scaled
+from netns_lab.scale import IS_EMULATED, patience, scaled
 from netns_lab.scenarios.lasting import PAST_RANGE
 from netns_lab.stage import Stage
 from netns_lab.topology import FAMILIES, VIP, Lab
 from netns_lab.traffic import MIB, PATIENCE, Tally, forget
 
-_EACH = 10  # short connections of each family, beside one that is announced
+_EACH = scaled(10, emulated=2)  # short connections of each family, beside one that is announced
 # Linux retransmits after about 0.2, 0.4, 0.8, 1.6, 3.3, 6.6 and 13 s.
 _HOLD_AND_A_RETRANSMISSION = scaled(8.0, emulated=15.0)
 _REUSING = {
@@ -34,10 +35,15 @@ def stale_client(stage: Stage) -> Iterator[Tally]:
     for node in (owner, other):
         with _connections(lab, owner) as pairs:
             stage.await_tables(**{owner.name: 2})
+            before = stage.counters()
             for _, server in pairs:
                 forget(server)
             lab.pin(node)
-            yield _await_resets(f"routed to {node.name}", pairs, within=patience(1))
+            delays = _provoke(pairs, scaled(1, emulated=stage.patience))
+            # An emulated peer may answer too late. No reset is due then, and the client backs off.
+            may_be_late = IS_EMULATED and (stage.counters() - before)["resets_withheld"]
+            within = stage.patience if may_be_late else patience(1)
+            yield _judge(f"routed to {node.name}", delays, within)
         stage.await_tables()
 
 
@@ -49,7 +55,8 @@ def dead_owner(stage: Stage) -> Iterator[Tally]:
         stage.await_tables(**{owner.name: 2})
         lab.spray(others)
         lab.cut(owner)
-        yield _await_resets("clients", pairs, within=_HOLD_AND_A_RETRANSMISSION, after=RESET_HOLD)
+        delays = _provoke(pairs, _HOLD_AND_A_RETRANSMISSION)
+        yield _judge("clients", delays, _HOLD_AND_A_RETRANSMISSION, after=RESET_HOLD)
         stage.await_status(
             others, "the owner's entries to go", lambda status: not status["learned"]
         )
@@ -98,22 +105,35 @@ def _converse(client: socket.socket, server: socket.socket, size: int) -> None:
     server.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
 
-def _await_resets(what: str, pairs: Sequence[Pair], within: float, after: float = 0) -> Tally:
-    def provoke(client: socket.socket) -> str | None:
-        client.settimeout(within)
+def _provoke(pairs: Sequence[Pair], timeout: float) -> list[float | None]:
+    """All clients send at once. Returns the seconds until each is reset, or None if it is alive."""
+
+    def provoke(client: socket.socket) -> float | None:
+        client.settimeout(timeout)
         began = time.monotonic()
         try:
             client.sendall(b"anyone?")
             client.recv(1)
         except ConnectionResetError:
-            return f"reset before {after:g} s" if time.monotonic() - began < after else None
+            return time.monotonic() - began
         except TimeoutError:
-            return f"no reset within {within:g} s"
-        return "the connection was alive"
+            return math.inf
+        return None
 
     with ThreadPoolExecutor(len(pairs)) as pool:
-        failures = Counter(filter(None, pool.map(provoke, [client for client, _ in pairs])))
-    return Tally(what, len(pairs), failures, wants_resets=True)
+        return list(pool.map(provoke, [client for client, _ in pairs]))
+
+
+def _judge(what: str, delays: Sequence[float | None], within: float, after: float = 0) -> Tally:
+    failures = Counter[str]()
+    for delay in delays:
+        if delay is None:
+            failures["the connection was alive"] += 1
+        elif delay > within:
+            failures[f"no reset within {within:g} s"] += 1
+        elif delay < after:
+            failures[f"reset before {after:g} s"] += 1
+    return Tally(what, len(delays), failures, wants_resets=True)
 
 
 def _leave_behind(lab: Lab, family: int, port: int, *, server_closes: bool) -> None:
