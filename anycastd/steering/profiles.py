@@ -1,14 +1,14 @@
 """The profiles as they run: whose endpoints are healthy, and from a query to addresses. No I/O."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import dns.name
 
 from anycastd.config.steering_model import Profile, Steering, Target
 from anycastd.steering.function import Function
-from anycastd.steering.methods import METHODS, Asker, Picker, Standing
+from anycastd.steering.methods import METHODS, Asker, Pick, Picker, Standing
 from anycastd.steering.sources import Sources
 
 MAX_ADDRESSES = 2000  # in one answer, which then still fits TCP
@@ -35,6 +35,7 @@ class _Endpoint:
         self.offers = child.offers if child else {0, *(each.version for each in target.address)}
         if target.cname:
             self.offers = set(_WANTED)
+        self.gives_name: bool = bool(self.cname or (child and child.gives_name))
         self.healthy: set[int] = set()  # of what it offers
         self.problem: str | None = None
         self.answers = 0
@@ -49,6 +50,16 @@ class _Endpoint:
         self.problem = "; ".join(dict.fromkeys(problems.values())) or nested
         if not self.is_active:
             self.problem = None
+
+    def rank(self, families: Iterable[int]) -> tuple[bool, bool]:
+        """Whether any of it is healthy, and whether all that it has of these is."""
+        return bool(self.healthy), bool(self.healthy) and not (
+            self.offers.intersection(families) - self.healthy
+        )
+
+    def yields_to(self, fallback: "_Endpoint", wanted: int) -> bool:
+        families = _WANTED if self.gives_name or fallback.gives_name else (wanted,)
+        return self.rank(families) < fallback.rank(families)
 
 
 class Steered:
@@ -70,41 +81,57 @@ class Steered:
         self.is_active: bool = bool(self._active)
         self.offers: set[int] = {f for i in self._active for f in self.endpoints[i].offers}
         self.healthy: set[int] = set()
-        self.gives_name: bool = any(
-            each.cname or (each.child and each.child.gives_name)
-            for each in (self.endpoints[i] for i in self._active)
-        )
+        self.gives_name: bool = any(self.endpoints[i].gives_name for i in self._active)
         # A resolver uses a CNAME for every type, so the type must not decide whether there is one.
-        # It never does under `geographic`.
-        self._ignores_type = self.gives_name and profile.method != "geographic"
+        # It never does under `geographic`, and `subnet` sees to that for each endpoint.
+        self._ignores_type = self.gives_name and profile.method not in ("geographic", "subnet")
+        self._hides_sick_families = self._ignores_type or profile.method == "subnet"
         self._method = (
             Function(profile, sources, counters)
             if profile.method == "function"
             else METHODS[profile.method](profile, sources.tables)
         )
-        self._standings: dict[int, Standing] = {}
+        self._healths: list[set[int]] = []  # for which the pickers were made
         self._pickers: dict[int, Picker] = {}
 
     def examine(self, diagnose: Diagnosis) -> None:
         """After the profiles that it nests."""
         for each in self.endpoints:
             each.examine(diagnose)
-        self.healthy = {wanted for i in self._active for wanted in self.endpoints[i].healthy}
-        for wanted in _WANTED:
-            standing = Standing(self._active, self._usable(wanted))
-            if standing != self._standings.get(wanted):
-                self._standings[wanted] = standing
-                self._pickers[wanted] = self._method.picker(standing)
+        if (healths := [each.healthy for each in self.endpoints]) != self._healths:
+            self._healths = healths
+            self.healthy = {wanted for i in self._active for wanted in healths[i]}
+            self._pickers = {wanted: self._picker(wanted) for wanted in _WANTED}
 
-    def _usable(self, wanted: int) -> list[int]:
-        every = [(i, self.endpoints[i]) for i in self._active]
-        able = [(i, e.offers, e.healthy if self.healthy else e.offers) for i, e in every]
-        if self._ignores_type:
-            whole = [i for i, offers, healthy in able if healthy == offers]
-            return whole or [i for i, _, healthy in able if healthy]
-        if self.profile.method == "subnet":  # whose endpoint keeps its clients if it lacks a family
-            return [i for i, offers, healthy in able if healthy and wanted not in offers - healthy]
-        return [i for i, _, healthy in able if wanted in healthy]
+    def _picker(self, wanted: int) -> Picker:
+        active = {i: self.endpoints[i] for i in self._active}
+
+        def among(usable: Iterable[int]) -> Picker:
+            return self._method.picker(Standing(self._active, list(usable)))
+
+        if self.profile.method == "subnet":
+            fallback = next((e for e in active.values() if not e.target.subnets), None)
+            return among(
+                i for i, e in active.items() if not (fallback and e.yields_to(fallback, wanted))
+            )
+        able = [i for i, e in active.items() if wanted in (e.healthy if self.healthy else e.offers)]
+        if not self._ignores_type:
+            return among(able)
+
+        best = max(each.rank(_WANTED) for each in active.values())
+        for_all_types = among(i for i, each in active.items() if each.rank(_WANTED) == best)
+        spare = [i for i in able if not active[i].gives_name]
+        if not spare or self.profile.method == "function":  # which is called once for a query
+            return for_all_types
+        for_this_type, spares = among(spare), set(spare)
+
+        def pick(asker: Asker) -> Pick:
+            picked, ttl = for_all_types(asker)
+            if active[picked[0]].gives_name or not spares.isdisjoint(picked):
+                return picked, ttl
+            return for_this_type(asker)
+
+        return pick
 
     def answer(self, asker: Asker) -> Answer:
         """A name stands alone in DNS: it is the answer if it comes first, and is else left out."""
@@ -113,7 +140,7 @@ class Steered:
         for index in picked:
             each = self.endpoints[index]
             more: Sequence[bytes] = each.addresses[asker.wanted]
-            if self._ignores_type and each.healthy and asker.wanted not in each.healthy:
+            if self._hides_sick_families and each.healthy and asker.wanted not in each.healthy:
                 more = ()
             cname = each.cname
             if each.child:

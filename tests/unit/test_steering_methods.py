@@ -1,3 +1,4 @@
+import itertools
 import random
 import signal
 from collections import Counter
@@ -8,6 +9,8 @@ import steered
 from steered import CHICAGO, FRANCE, SICK, Responder, address, at, profile, query, records, scope
 
 from anycastd.steering import function
+from anycastd.steering.methods import Asker
+from anycastd.steering.ranges import number_of
 
 
 @pytest.fixture(scope="module")
@@ -133,6 +136,62 @@ def test_when_the_first_endpoints_ipv6_fails(tmp_path, method, endpoints, expect
     assert [
         r for kind in ("A", "AAAA") for r in records(both.ask("www", kind, CHICAGO))
     ] == expected
+
+
+KINDS = {"dual": {4, 6}, "ipv4": {4}, "ipv6": {6}, "name": {0}}
+
+
+def endpoint_of(kind, number):
+    if kind == "name":
+        return {"cname": f"cdn{number}.example"}
+    return {"address": [address(number, family) for family in KINDS[kind]]}
+
+
+def every_health(kinds):
+    """For each endpoint, what fails of it."""
+    return itertools.product(
+        *({frozenset(c) for c in (*zip(KINDS[kind]), (), KINDS[kind])} for kind in kinds)
+    )
+
+
+@pytest.mark.parametrize(
+    ("method", "keys", "candidates"),
+    [
+        ("priority", [{}] * 3, [0, 1, 2]),
+        ("performance", [{"region": each} for each in ("east", "east", "west")], [0, 1, 2]),
+        ("nearest", [{"coordinates": [42, east]} for east in (-87, -86, 2)], [0, 1, 2]),
+        ("subnet", [{"subnets": CHICAGO}, {}, {"subnets": FRANCE}], [0, 1]),
+        ("subnet", [{"subnets": steered.JAPAN}, {}, {"subnets": FRANCE}], [1]),
+        ("subnet", [{"subnets": each} for each in (CHICAGO, steered.JAPAN, FRANCE)], [0]),
+    ],
+)
+def test_every_mix_of_three_endpoints_in_every_health(tmp_path, method, keys, candidates):
+    """`candidates` are those that may serve this source."""
+    mixes = {"-".join(kinds): kinds for kinds in itertools.product(KINDS, repeat=3)}
+    responder = Responder(
+        tmp_path,
+        *(
+            profile(name, method, *(endpoint_of(k, n) | keys[n] for n, k in enumerate(kinds)))
+            for name, kinds in mixes.items()
+        ),
+    )
+    source = number_of(ip_network(CHICAGO)[0].packed)
+    for name, kinds in mixes.items():
+        mix = responder.profiles.by_name[name]
+        for sick in every_health(kinds):
+            mix.examine(lambda target, sick=sick: dict.fromkeys(sick[target.priority - 1], "sick"))
+            answers = {f: mix.answer(Asker(b"", f, b"", 4, source, 24)) for f in (4, 6, 0)}
+            well = {(n, f) for n in candidates for f in KINDS[kinds[n]] - sick[n]}
+            case = name, sick, answers
+
+            [cname] = {each[1] for each in answers.values()}  # for all types or for none
+            given = {(packed[-1], f) for f in answers for packed in answers[f][0]}
+            given |= {(int(chr(cname[4])), 0)} if cname else set()
+            assert given, case
+            assert {n for n, _ in given} <= set(candidates), case
+            assert given <= well or not well, case
+            if not cname and method != "subnet":
+                assert {f for _, f in given} >= {f for _, f in well} - {0}, case
 
 
 def test_what_is_turned_off_has_no_health(responder):
