@@ -162,7 +162,11 @@ class NodePart(Part):
         return await self._standings.ask_about(holder)
 
     def _standing(self) -> standing.Standing:
-        return standing.of_host(self._keeper.report(), not self._duty or self._duty.has_server)
+        return standing.of_host(
+            self._keeper.healths,
+            is_drained=bool(self._keeper.drain),
+            has_server=not self._duty or self._duty.has_server,
+        )
 
     @property
     def _dns_ttl(self) -> int | None:

@@ -1,19 +1,19 @@
 """Whether a node or a site wants new clients, for the DNS endpoints that follow it."""
 
 import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import trio
 
 from anycastd.config import Node
+from anycastd.core.health import Health
 from anycastd.homing import Homing
 
 UNHEARD = "has not reported yet"
 
 _PATIENCE = 1.0  # seconds for a peer's reply
 
-Standing = dict[str, str | None]  # has `problem`, unless that is not known
+Standing = dict[str, str | None]  # as docs/formats.md has it
 
 
 def holder_of(host: Node) -> str:
@@ -21,16 +21,22 @@ def holder_of(host: Node) -> str:
     return host.site if host.site and host.directs else host.name
 
 
-def of_host(report: dict[str, Any], has_server: bool) -> Standing:
-    """Takes the keeper's report."""
-    if report["drain"]:
+def of_host(healths: Mapping[str, Health], *, is_drained: bool, has_server: bool) -> Standing:
+    """Takes the healths of its services, by their names."""
+    if is_drained:
         return {"problem": "is drained"}
     if not has_server:
         return {"problem": "has no healthy server"}
-    verdicts = {each["healthy"]: each["name"] for each in report["services"] if each["checked"]}
-    if False in verdicts:
-        return {"problem": f"fails the check of {verdicts[False]}"}
-    return {} if None in verdicts else {"problem": None}
+    for name, health in healths.items():
+        if health.is_healthy is False:
+            return {"problem": f"fails the check of {name}"}
+    unsure = {name: health for name, health in healths.items() if health.is_healthy is None}
+    if not unsure:
+        return {"problem": None}
+    if not all(health.has_result for health in unsure.values()):
+        return {}
+    failing = (f"fails the check of {name}" for name, each in unsure.items() if each.problem)
+    return {"so_far": next(failing, None)}
 
 
 class Standings:
@@ -61,3 +67,5 @@ class Standings:
                 said = json.loads(await peering.query(name, b'{"query": "standing"}') or b"{}")
         if "problem" in said:
             self._problems[name] = said["problem"]
+        elif "so_far" in said:  # too little to overturn a report, but better than none
+            self._problems.setdefault(name, said["so_far"])

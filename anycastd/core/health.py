@@ -22,6 +22,10 @@ class Health:
         self._needed = {True: rise, False: fall}
         self._in_a_row = 0
 
+    @property
+    def has_result(self) -> bool:
+        return self._in_a_row > 0
+
     def note(self, problem: str | None) -> bool:
         """Takes the result of a check. Returns whether that has changed the verdict."""
         has_passed = problem is None

@@ -54,6 +54,11 @@ class Keeper:
     def drain(self) -> str | None:
         return self._record.drain
 
+    @property
+    def healths(self) -> dict[str, Health]:
+        """Of the services that have a check."""
+        return {each.label: self._healths[each.check] for each in self._services if each.check}
+
     def set_drain(self, how: str | None) -> None:
         if how != self.drain:
             Record(how, self._record.hooked).write(self._run_dir)

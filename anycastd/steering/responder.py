@@ -84,7 +84,7 @@ class ResponderPart(Part):
         resources.callback(self._close_all)
         self._listeners = self._listen(cluster)
         self._unserved = list(self._listeners.values())
-        self._examine()
+        self._edition.profiles.examine(self._diagnose)
 
     @property
     def warnings(self) -> list[str]:
@@ -112,7 +112,6 @@ class ResponderPart(Part):
     @contextlib.asynccontextmanager
     async def changing(self, cluster: Config) -> AsyncIterator[list[str]]:
         edition = await self._prepare(cluster, self._edition)
-        await self._hear_first_reports(edition)
         listeners = self._listen(cluster)
         fresh = [each for end, each in listeners.items() if end not in self._listeners]
         try:
@@ -121,6 +120,8 @@ class ResponderPart(Part):
             for each in fresh:
                 each.close()
             raise
+        with trio.CancelScope(shield=True):  # the node has the new file, and new peers, by now
+            await self._hear_first_reports(edition)
         for end in self._listeners.keys() - listeners.keys():
             self._listeners[end].close()
         edition.profiles.count_on_from(self._edition.profiles)
@@ -213,14 +214,11 @@ class ResponderPart(Part):
 
     def _examine(self) -> None:
         self._edition.profiles.examine(self._diagnose)
-        problems = {
-            key: each.problem
-            for key, each in self._edition.profiles.endpoints.items()
-            if not (each.problem or "").endswith(UNHEARD)  # as at every start
-        }
+        problems = {key: each.problem for key, each in self._edition.profiles.endpoints.items()}
         for (profile, name), problem in problems.items():
-            if problem and not self._problems.get((profile, name)):
+            before = self._problems.get((profile, name))
+            if problem and problem != before and (not before or before.endswith(UNHEARD)):
                 log.warning("Endpoint %s of %s is unhealthy: %s.", name, profile, problem)
-            elif not problem and self._problems.get((profile, name)):
+            elif before and not problem:
                 log.info("Endpoint %s of %s is healthy.", name, profile)
         self._problems = problems

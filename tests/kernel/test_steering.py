@@ -6,7 +6,7 @@ import re
 import signal
 import socket
 import subprocess
-import time
+from datetime import datetime
 from pathlib import Path
 
 import dns.flags
@@ -117,8 +117,11 @@ def test_what_dig_finds_of_the_zone(lab, paris, start, family):
     def printed(*arguments):
         return lab.client.run("dig", f"@{lab.address(paris, family)}", *arguments)
 
-    assert printed("+short", ZONE, "NS").split() == ["a.ns.example.", "b.ns.example."]
-    assert printed("+short", ZONE, "SOA").startswith(f"a.ns.example. hostmaster.{ZONE}. 1 ")
+    steering.start_unbound(lab, [paris])
+    for server in (lab.address(paris, family), steering.RESOLVER):
+        short = ("dig", f"@{server}", "+short", ZONE)
+        assert sorted(lab.client.run(*short, "NS").split()) == ["a.ns.example.", "b.ns.example."]
+        assert lab.client.run(*short, "SOA").startswith(f"a.ns.example. hostmaster.{ZONE}. 1 ")
     assert "status: REFUSED" in printed("example.com")
     assert "Transfer failed" in printed(ZONE, "AXFR")
     assert "status: BADVERS" in printed("+edns=1", "+noednsnegotiation", ZONE)
@@ -326,6 +329,7 @@ def test_answers_follow_nodes(lab, paris, tokyo):
         cluster.stop(node)
     cluster.start("bpf", [paris])
     await_answer(lab, [paris], 1)
+    assert re.search("is unhealthy: tokyo (has not reported|does not answer)", cluster.log(paris))
     cluster.start("bpf", [tokyo])
     wait_until(lambda: "tokyo fails the check" in cluster.log(paris), "tokyo's report")
     flag.touch()
@@ -347,14 +351,42 @@ def test_the_first_answer_waits_for_the_nodes_reports(lab, paris, tokyo):
     cluster.start("bpf", [tokyo])
     assert "even while that is drained" in str(cluster.ask(tokyo, "reload")["warnings"])
     cluster.signal(tokyo, signal.SIGSTOP)
-    began = time.monotonic()
     cluster.start("bpf", [paris])
     with lab.client.entered(), socket.socket(type=socket.SOCK_DGRAM) as client:
         client.settimeout(PATIENCE)
         client.sendto(query("www").to_wire(), (lab.address(paris, 4), 53))
         cluster.signal(tokyo, signal.SIGCONT)
         answer = records(dns.message.from_wire(client.recv(512)))
-    assert answer == [address(1, 4)] or time.monotonic() - began > 2  # when it gives up
+    assert answer == [address(1, 4)] or has_given_up(cluster.log(paris), since="is ready")
+
+
+def has_given_up(log, since):
+    """On a busy machine a report may take longer than the responder waits."""
+
+    def when(words):
+        return datetime.fromisoformat(re.search(f"^(.{{23}}) .*{words}", log, re.M)[1])
+
+    return (when("has not reported yet") - when(since)).total_seconds() > 1.5
+
+
+def test_a_reload_waits_for_a_new_nodes_first_result(lab, paris, tokyo):
+    """Its verdict is minutes away."""
+    cluster = steering.Steered(lab)
+    check = {"type": "command", "command": ["true"], "interval": 60, "rise": 9, "timeout": 30}
+    cluster.more["service"] = f"check = {steered.toml(check)}\n"
+
+    def write(members, *endpoints):
+        cluster.members, cluster.more["profiles"] = members, profile("www", "priority", *endpoints)
+        cluster.write_file()
+
+    write([paris], at(2))
+    cluster.start("bpf", [paris])
+    write([paris, tokyo], at(1, node="tokyo"), at(2))
+    cluster.start("bpf", [tokyo])
+    cluster.call(paris, "reload")
+    log = cluster.log(paris)
+    assert "has not reported" not in log or has_given_up(log, since="Peer tokyo is")
+    await_answer(lab, [paris], 1)
 
 
 def test_answers_follow_a_site():

@@ -49,16 +49,21 @@ def test_what_becomes_of_a_route(verdicts, drain, stance):
 
 
 @pytest.mark.parametrize(
-    ("verdicts", "said"),
+    ("results", "said"),
     [
-        ([True], {"problem": None}),
-        ([True, None], {}),
-        ([None, False], {"problem": "fails the check of s"}),
+        (["++-"], {"problem": None}),
+        (["", "--"], {"problem": "fails the check of 1"}),
+        (["+", ""], {}),
+        (["++-", "+"], {"so_far": None}),
+        (["++", "-"], {"so_far": "fails the check of 1"}),
     ],
 )
-def test_without_a_verdict_a_node_tells_dns_nothing(verdicts, said):
-    services = [{"name": "s", "checked": True, "healthy": each} for each in verdicts]
-    assert standing.of_host({"drain": None, "services": services}, has_server=True) == said
+def test_what_a_node_tells_dns(results, said):
+    healths = {str(n): Health(rise=2, fall=2) for n in range(len(results))}
+    for health, own in zip(healths.values(), results, strict=True):
+        for result in own:
+            health.note(None if result == "+" else "no")
+    assert standing.of_host(healths, is_drained=False, has_server=True) == said
 
 
 def certified(tmp_path, days_left):
