@@ -45,6 +45,7 @@ class Standings:
     def __init__(self, homing: Homing, own: Callable[[], Standing]) -> None:
         self._homing, self._own = homing, own
         self._problems: dict[str, str | None] = {}  # by host
+        self._sure: set[str] = set()  # hosts that have given a verdict, and not been silent since
 
     async def ask_about(self, holder: str) -> str | None:
         """What is wrong. A site wants clients while any director does."""
@@ -61,11 +62,13 @@ class Standings:
         if name == self._homing.role.node.name:
             said = self._own()
         elif (peer := peering.coordinator.peers.get(name)) and peer.is_silent:
-            said = {"problem": "does not answer"}
+            self._problems[name] = "does not answer"
+            self._sure.discard(name)
         else:
             with trio.move_on_after(_PATIENCE):
                 said = json.loads(await peering.query(name, b'{"query": "standing"}') or b"{}")
         if "problem" in said:
             self._problems[name] = said["problem"]
-        elif "so_far" in said:  # too little to overturn a report, but better than none
-            self._problems.setdefault(name, said["so_far"])
+            self._sure.add(name)
+        elif "so_far" in said and name not in self._sure:
+            self._problems[name] = said["so_far"]

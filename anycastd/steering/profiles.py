@@ -123,11 +123,11 @@ class Steered:
         spare = [i for i in able if not active[i].gives_name]
         if not spare or self.profile.method == "function":  # which is called once for a query
             return for_all_types
-        for_this_type, spares = among(spare), set(spare)
+        for_this_type, serving = among(spare), {i for i in able if not active[i].cname}
 
         def pick(asker: Asker) -> Pick:
             picked, ttl = for_all_types(asker)
-            if active[picked[0]].gives_name or not spares.isdisjoint(picked):
+            if active[picked[0]].gives_name or not serving.isdisjoint(picked):
                 return picked, ttl
             return for_this_type(asker)
 

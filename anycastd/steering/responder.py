@@ -196,7 +196,11 @@ class ResponderPart(Part):
 
     async def _follow(self, name: str, changed: Signal) -> None:
         while self._ask_about:
-            if (problem := await self._ask_about(name)) != self._nodes.get(name, UNHEARD):
+            # One that a reload is removing is unheard again, a moment before its endpoint goes.
+            if (problem := await self._ask_about(name)) not in (
+                self._nodes.get(name, UNHEARD),
+                UNHEARD,
+            ):
                 self._nodes[name] = problem
                 changed.set()
             await trio.sleep(_NODES_INTERVAL)

@@ -357,36 +357,30 @@ def test_the_first_answer_waits_for_the_nodes_reports(lab, paris, tokyo):
         client.sendto(query("www").to_wire(), (lab.address(paris, 4), 53))
         cluster.signal(tokyo, signal.SIGCONT)
         answer = records(dns.message.from_wire(client.recv(512)))
-    assert answer == [address(1, 4)] or has_given_up(cluster.log(paris), since="is ready")
+    if answer != [address(1, 4)]:  # on a busy machine, a report may come after the whole wait
+        ready, gave_up = (
+            datetime.fromisoformat(re.search(f"^(.{{23}}) .*{words}", cluster.log(paris), re.M)[1])
+            for words in ("is ready", "is unhealthy")
+        )
+        assert (gave_up - ready).total_seconds() > 1.9
 
 
-def has_given_up(log, since):
-    """On a busy machine a report may take longer than the responder waits."""
-
-    def when(words):
-        return datetime.fromisoformat(re.search(f"^(.{{23}}) .*{words}", log, re.M)[1])
-
-    return (when("has not reported yet") - when(since)).total_seconds() > 1.5
-
-
-def test_a_reload_waits_for_a_new_nodes_first_result(lab, paris, tokyo):
-    """Its verdict is minutes away."""
-    cluster = steering.Steered(lab)
-    check = {"type": "command", "command": ["true"], "interval": 60, "rise": 9, "timeout": 30}
-    cluster.more["service"] = f"check = {steered.toml(check)}\n"
-
-    def write(members, *endpoints):
-        cluster.members, cluster.more["profiles"] = members, profile("www", "priority", *endpoints)
-        cluster.write_file()
-
-    write([paris], at(2))
+def test_until_a_nodes_verdict_its_results_count(lab, paris, tokyo):
+    cluster, flag = steering.Steered(lab), lab.directory / "well"
+    flag.touch()
+    check = {"type": "command", "command": ["test", "-e", str(flag)], "rise": 100, "fall": 100}
+    cluster.more = {
+        "service": f"check = {steered.toml(check | {'interval': 2})}\n",
+        "profiles": profile("www", "priority", at(1, node="tokyo"), at(2))
+        + "[steering]\nrate_limit = 0\n",
+    }
+    cluster.write_file()
     cluster.start("bpf", [paris])
-    write([paris, tokyo], at(1, node="tokyo"), at(2))
+    wait_until(lambda: "tokyo does not answer" in cluster.log(paris), "tokyo to be missed", 30)
     cluster.start("bpf", [tokyo])
-    cluster.call(paris, "reload")
-    log = cluster.log(paris)
-    assert "has not reported" not in log or has_given_up(log, since="Peer tokyo is")
-    await_answer(lab, [paris], 1)
+    await_answer(lab, lab.nodes, 1)
+    flag.unlink()
+    await_answer(lab, lab.nodes, 2)
 
 
 def test_answers_follow_a_site():
