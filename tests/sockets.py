@@ -1,12 +1,17 @@
 """Real sockets on a lab's hosts."""
 
+import fcntl
 import re
 import select
 import socket
 import struct
+import termios
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from anycastd.core.ranges import RangePlan
+from netns_lab.host import wait_until
 from netns_lab.topology import SYNC_PORT, VIP
 from netns_lab.traffic import TCP_REPAIR
 from netns_lab.traffic import forget as forget
@@ -80,6 +85,21 @@ def assert_works(client, server, size=50_000):
             sending = pool.submit(sender.sendall, data)
             assert receive(receiver, len(data)) == data
             sending.result()
+
+
+def settle(*ends):
+    """Until all is acknowledged, so that no delayed ACK or retransmission is still to come."""
+
+    def unacknowledged(end):
+        return any(fcntl.ioctl(end, termios.TIOCOUTQ, bytes(4)))
+
+    wait_until(lambda: not any(map(unacknowledged, ends)), "the last ACKs")
+
+
+def assert_is_reset(client):
+    with pytest.raises(ConnectionResetError):  # noqa: PT012, as a late ACK may have drawn it already
+        client.send(b"anyone?")
+        client.recv(1)
 
 
 def assert_serves(lab, listener, family, count=5, **how):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import sockets
 from scapy.layers.inet import TCP
-from sockets import accept, assert_works, connect, listen, next_seq, transfer
+from sockets import accept, assert_is_reset, assert_works, connect, listen, next_seq, transfer
 from test_lifecycle import snapshot
 from wire import Capture, is_synack
 
@@ -77,9 +77,7 @@ def test_each_reset_is_logged_and_explained(lab, paris, tokyo, cluster, fate, re
     wait_until(lambda: cluster.status(tokyo)["synced"], "sync")
     lab.pin(tokyo)
     sockets.forget(server) if fate == "forgets" else cluster.teardown(paris)
-    client.send(b"anyone?")
-    with pytest.raises(ConnectionResetError):
-        client.recv(1)
+    assert_is_reset(client)
 
     report = cluster.ask(tokyo, "explain", me)
     assert not report["connections"]
@@ -140,12 +138,11 @@ def test_an_observer_changes_no_packet_and_nothing_but_the_hooks(
     # numbers could pass for the kernel's cookie again.
     pairs[0][1].sendall(b"!" * 100)
     assert pairs[0][0].recv(100)
+    sockets.settle(*(end for pair in pairs for end in pair))
     sockets.forget(pairs[0][1])
     lab.pin(tokyo)
     for client, _ in pairs[:3]:
-        client.send(b"x")
-        with pytest.raises(ConnectionResetError):
-            client.recv(1)
+        assert_is_reset(client)
     wait_until(
         lambda: "2 of 3 would have been prevented" in cluster.call(tokyo, "status"), "the count"
     )
@@ -174,6 +171,4 @@ def test_an_observer_spoils_nothing_for_active_peers(family):
         client, server = hinted_wrongly[0]
         sockets.forget(server)
         wait_until(lambda: cluster.status(lagos)["announced"] < 3, "the withdrawal")
-        client.send(b"anyone?")
-        with pytest.raises(ConnectionResetError):
-            client.recv(1)
+        assert_is_reset(client)

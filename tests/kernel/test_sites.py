@@ -7,7 +7,16 @@ import socket
 
 import pytest
 import sockets
-from sockets import accept, assert_works, connect, listen, tcp_info, transfer
+from sockets import (
+    accept,
+    assert_is_reset,
+    assert_works,
+    connect,
+    listen,
+    settle,
+    tcp_info,
+    transfer,
+)
 
 from anycastd.core.ranges import RangePlan
 from netns_lab import Lab, launcher, traffic
@@ -171,13 +180,12 @@ def test_strays_reach_their_server_from_a_site_and_from_a_plain_node(start, stra
     assert "directs it to paris-s3" in sites.call(asker, "explain", f"[{host}]:{port}")
     assert not lab.wire().resets
 
-    for _, server in pairs.values():
+    for client, server in pairs.values():
+        settle(client, server)
         traffic.forget(server)
     for entrance, (client, _) in zip([*entrances, lagos], pairs.values(), strict=True):
         lab.pin(entrance)
-        client.send(b"anybody?")
-        with pytest.raises(ConnectionResetError):
-            client.recv(1)
+        assert_is_reset(client)
     wait_until(lambda: not any(sites.status(each)["learned"] for each in entrances), "withdrawals")
 
 

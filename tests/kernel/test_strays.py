@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 import sockets
 from scapy.layers.inet import TCP
-from sockets import PLAN, accept, assert_works, connect, listen, states
+from sockets import PLAN, accept, assert_is_reset, assert_works, connect, listen, states
 from wire import Capture, Puppet, is_synack, is_tunnelled
 
 from netns_lab import servers, traffic
@@ -77,9 +77,7 @@ def test_other_ports_and_addresses_are_untouched(lab, paris, tokyo, cluster, dat
 
     with listen(paris, family, port=8081) as listener, connect(lab, family, port=8081) as client:
         lab.pin(tokyo)
-        client.send(b"to the wrong node")
-        with pytest.raises(ConnectionResetError):
-            client.recv(1)
+        assert_is_reset(client)
     assert not cluster.counters()
 
 

@@ -6,7 +6,7 @@ import pytest
 import sockets
 from scapy.layers.inet import TCP
 from scapy.layers.inet6 import IPv6
-from sockets import accept, assert_serves, assert_works, connect, listen
+from sockets import accept, assert_is_reset, assert_serves, assert_works, connect, listen
 from wire import Capture, Puppet, ip, is_synack, send
 
 from netns_lab import Lab, Layout
@@ -275,9 +275,7 @@ def test_a_dead_connection_behind_dnat_is_reset(lab, paris, tokyo, running, fami
     sockets.forget(server)
     if owner_forgets == "everything":
         paris.run("conntrack", "--flush")
-    client.send(b"anyone?")
-    with pytest.raises(ConnectionResetError):
-        client.recv(1)
+    assert_is_reset(client)
 
 
 @pytest.fixture

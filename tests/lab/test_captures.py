@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import pytest
 import sockets
 from click.testing import CliRunner
-from sockets import accept, assert_works, connect, listen
+from sockets import accept, assert_is_reset, assert_works, connect, listen
 
 from anycastd.cli import main
 from netns_lab import Lab, Layout
@@ -36,12 +36,6 @@ def stories(*arguments):
     result = explain(*arguments, "--json")
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout)["connections"]
-
-
-def assert_is_reset(client):
-    client.send(b"anyone?")
-    with pytest.raises(ConnectionResetError):
-        client.recv(1)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import signal
 import pytest
 import sockets
 from rig import open_device
-from sockets import accept, assert_works, connect, listen
+from sockets import accept, assert_is_reset, assert_works, connect, listen
 
 from anycastd.datapath import gre_device
 from netns_lab.host import LabError, wait_until
@@ -62,9 +62,7 @@ def test_a_connection_lasts_through_all_of_it(lab, paris, tokyo, cluster):
     cluster.stop(tokyo, signal.SIGKILL)
     cluster.teardown(tokyo)
     assert snapshot(tokyo) == before
-    client.send(b"anyone?")
-    with pytest.raises(ConnectionResetError):
-        client.recv(1)
+    assert_is_reset(client)
 
 
 def test_what_stands_in_the_way_is_named_and_nothing_is_left(paris, cluster):
@@ -100,9 +98,7 @@ def test_observing_reloading_and_explaining(lab, paris, tokyo, cluster):
     counters = cluster.counters(paris)
     assert not counters["homed"] + counters["mss_clamped"]
     lab.pin(tokyo)
-    doomed.send(b"x")
-    with pytest.raises(ConnectionResetError):
-        doomed.recv(1)
+    assert_is_reset(doomed)
     wait_until(lambda: cluster.counters(tokyo)["resets_preventable"] == 1, "the verdict")
 
     cluster.stop(tokyo)
