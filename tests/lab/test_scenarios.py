@@ -31,6 +31,7 @@ def test_daemons_are_killed_in_mid_transfer():
     assert not complaints(runner.play(SCENARIOS["restart"], runner.Setup(BOTH)))
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(("name", "tunnel_family"), [("long-download", 6), ("junk-flood", 4)])
 def test_much_traffic(name, tunnel_family):
     assert not complaints(runner.play(SCENARIOS[name], runner.Setup(BOTH, tunnel_family)))
