@@ -305,14 +305,20 @@ static __noinline int meet_request(struct __sk_buff *skb, const struct segment *
 {
 	struct tcp_request_sock *request = bpf_skc_to_tcp_request_sock(sk);
 	struct handshake *handshake;
+	bool homes_timestamps;
 
 	if (!request)
 		return deliver(DELIVERED_LOCAL);
 	if (seg->ack != fold(request->snt_isn) + 1)
 		return seg->ack == request->snt_isn + 1 ? deliver(DELIVERED_LOCAL) : GO_ON;
 	handshake = known_handshake(&seg->flow, request);
-	/* An ISN that folding did not change is swapped too, or it would jump the accept queue. */
-	if (seg->flags & TCP_RST || (!handshake && seg->ack == request->snt_isn + 1))
+	homes_timestamps = !handshake && echoes_homed_timestamp(skb, seg, first_timestamp(request));
+	/*
+	 * An ISN that folding did not change is swapped too, or it would jump the accept queue. Without
+	 * an entry, only its timestamp shows that it was homed, and the stack would refuse that echo.
+	 */
+	if (seg->flags & TCP_RST ||
+	    (!handshake && !homes_timestamps && seg->ack == request->snt_isn + 1))
 		return deliver(DELIVERED_LOCAL);
 	/* From here on the stack would answer the segment, as it is, with a reset. */
 	if (!can_finish(seg, request->rcv_isn + 1))
@@ -320,8 +326,7 @@ static __noinline int meet_request(struct __sk_buff *skb, const struct segment *
 	if (is_damaged(skb, seg))
 		return drop(DROPPED_MALFORMED);
 	if (!handshake)
-		handshake = record_handshake(&seg->flow, request,
-					     echoes_homed_timestamp(skb, seg, first_timestamp(request)));
+		handshake = record_handshake(&seg->flow, request, homes_timestamps);
 	if (!handshake)
 		return drop(DROPPED_KERNEL_ERROR);
 	if (lap_of(skb) & LAP_OF_SWAP)

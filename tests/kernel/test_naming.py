@@ -54,6 +54,21 @@ def test_a_handshake_outlasts_its_entry_and_a_change_of_strategy(lab, paris, fam
     assert 0 < dict(answer.options)["Timestamp"][0] - first < 60_000
 
 
+def test_so_does_one_whose_isn_needed_no_folding(lab, paris, family):
+    """With two slots, that is one in 16."""
+    cluster, listener = started(lab, "timestamp", slots=2), listen(paris, family)
+    puppet, acks = Puppet(lab, family), []
+    for port in range(40000, 40080):
+        puppet.source_port = port
+        puppet.syn()
+        acks.append(puppet.ack(0, b"hello"))
+    cluster.teardown(paris)
+    cluster.start("bpf", [paris])
+    puppet.send(*acks)
+    for server in [accept(listener) for _ in acks]:
+        assert server.recv(5) == b"hello"
+
+
 def test_only_clients_without_timestamps_and_old_connections_are_announced(lab, paris, family):
     cluster, listener = started(lab, "timestamp", slots=256), listen(paris, family)
     lab.pin_syns(paris)
