@@ -220,13 +220,16 @@ class Lab:
         finally:
             self.router.nft(f"delete {table}")
 
-    def cut(self, host: Host) -> None:
-        """Silently drops all that crosses a host's link."""
-        self.router.nft(f'add element inet lab cut {{ "{host.name}" }}')
+    def cut(self, *hosts: Host) -> None:
+        """Silently drops all that crosses these hosts' links, from one and the same moment."""
+        self._change_cuts(hosts, "add")
 
-    def mend(self, host: Host) -> None:
-        element = f'element inet lab cut {{ "{host.name}" }}'
-        self.router.nft(f"add {element}\ndelete {element}")
+    def mend(self, *hosts: Host) -> None:
+        self._change_cuts(hosts, "add", "delete")  # so that it need not have been cut
+
+    def _change_cuts(self, hosts: Sequence[Host], *verbs: str) -> None:
+        elements = [f'element inet lab cut {{ "{host.name}" }}' for host in hosts]
+        self.router.nft("\n".join(f"{verb} {each}" for verb in verbs for each in elements))
 
     @contextlib.contextmanager
     def partitioned(self, node: Host, lasting: float | None = None) -> Iterator[None]:

@@ -185,6 +185,8 @@ def test_a_flow_moves_only_when_its_appliance_fails(rig):
     first = play.owners(flows)
     servers.sickness(fw1).touch()
     rig.await_health([fw2, fw3])
+    # That may follow the verdict by a moment, or by a grace if the other checks have stumbled too.
+    wait_until(lambda: FW["fw1"] not in play.owners(flows), "the flows to move", timeout=5)
     second = play.owners(flows)
     assert {(a, b) for a, b in zip(first, second, strict=True) if a != b} == {
         (FW["fw1"], FW["fw2"]),
@@ -209,8 +211,7 @@ def test_a_flow_moves_only_when_its_appliance_fails(rig):
     wait_until(lambda: counted() == new + Counter(second), "the count of flows")
     # The checks fail one by one, and pass again one by one.
     for healthy in (0, 3):
-        for each in rig.appliances:
-            (rig.lab.mend if healthy else rig.lab.cut)(each)
+        (rig.lab.mend if healthy else rig.lab.cut)(*rig.appliances)
 
         def has_come(healthy=healthy):
             assert play.owners(flows) == second
