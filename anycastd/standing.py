@@ -10,6 +10,7 @@ from anycastd.core.health import Health
 from anycastd.homing import Homing
 
 UNHEARD = "has not reported yet"
+GONE = "has left the cluster file"
 
 _PATIENCE = 1.0  # seconds for a peer's reply
 
@@ -49,13 +50,22 @@ class Standings:
 
     async def ask_about(self, holder: str) -> str | None:
         """What is wrong. A site wants clients while any director does."""
-        role = self._homing.role
-        hosts = [h.name for h in (role.node, *role.peers.values()) if holder_of(h) == holder]
+        asked = [name for name, its in self._holders().items() if its == holder]
         async with trio.open_nursery() as nursery:
-            for name in hosts:
+            for name in asked:
                 nursery.start_soon(self._ask, name)
-        problems = [self._problems.get(name, UNHEARD) for name in hosts]
+        holders = self._holders()  # a reload may have come meanwhile
+        for name in self._problems.keys() - holders.keys():
+            del self._problems[name]
+            self._sure.discard(name)
+        if not (hosts := holders.keys() & asked):
+            return GONE
+        problems = [self._problems[name] for name in hosts if name in self._problems]
         return min(filter(None, problems), default=UNHEARD) if all(problems) else None
+
+    def _holders(self) -> dict[str, str]:
+        role = self._homing.role
+        return {host.name: holder_of(host) for host in (role.node, *role.peers.values())}
 
     async def _ask(self, name: str) -> None:
         peering, said = self._homing.peering, Standing()

@@ -13,7 +13,7 @@ from anycastd.config.steering_model import Steering, Target
 from anycastd.core.services import endpoint
 from anycastd.ops import alarms, checks
 from anycastd.part import Part
-from anycastd.standing import UNHEARD
+from anycastd.standing import GONE, UNHEARD
 from anycastd.steering import sources
 from anycastd.steering.authority import Authority
 from anycastd.steering.limiter import Limiter
@@ -196,11 +196,9 @@ class ResponderPart(Part):
 
     async def _follow(self, name: str, changed: Signal) -> None:
         while self._ask_about:
-            # One that a reload is removing is unheard again, a moment before its endpoint goes.
-            if (problem := await self._ask_about(name)) not in (
-                self._nodes.get(name, UNHEARD),
-                UNHEARD,
-            ):
+            problem = await self._ask_about(name)
+            # A reload takes a node away a moment before its endpoint.
+            if problem not in (self._nodes.get(name, UNHEARD), GONE):
                 self._nodes[name] = problem
                 changed.set()
             await trio.sleep(_NODES_INTERVAL)

@@ -9,7 +9,7 @@ import trio.testing
 from steered import at, profile
 
 from anycastd import config, keyfile
-from anycastd.standing import UNHEARD
+from anycastd.standing import GONE
 from anycastd.steering import responder
 
 NODES = """
@@ -40,7 +40,7 @@ def test_when_a_node_is_replaced_no_endpoint_is_unhealthy_meanwhile(tmp_path, mo
     async def ask_about(name):
         if name not in peers:
             missed.set()
-            return UNHEARD
+            return GONE
         if name == "new":  # which takes until the old one has been asked about in vain
             await missed.wait()
             await trio.testing.wait_all_tasks_blocked()
