@@ -93,6 +93,7 @@ class Steered:
         )
         self._healths: list[set[int]] = []  # for which the pickers were made
         self._pickers: dict[int, Picker] = {}
+        self._without_names: dict[int, Picker] = {}  # among those that can give no CNAME
 
     def examine(self, diagnose: Diagnosis) -> None:
         """After the profiles that it nests."""
@@ -101,6 +102,7 @@ class Steered:
         if (healths := [each.healthy for each in self.endpoints]) != self._healths:
             self._healths = healths
             self.healthy = {wanted for i in self._active for wanted in healths[i]}
+            self._without_names = {}
             self._pickers = {wanted: self._picker(wanted) for wanted in _WANTED}
 
     def _picker(self, wanted: int) -> Picker:
@@ -123,7 +125,8 @@ class Steered:
         spare = [i for i in able if not active[i].gives_name]
         if not spare or self.profile.method == "function":  # which is called once for a query
             return for_all_types
-        for_this_type, serving = among(spare), {i for i in able if not active[i].cname}
+        for_this_type = self._without_names[wanted] = among(spare)
+        serving = {i for i in able if not active[i].cname}
 
         def pick(asker: Asker) -> Pick:
             picked, ttl = for_all_types(asker)
@@ -134,9 +137,12 @@ class Steered:
         return pick
 
     def answer(self, asker: Asker) -> Answer:
+        return self._gather(asker, *self._pickers[asker.wanted](asker))
+
+    def _gather(self, asker: Asker, picked: Sequence[int], ttl: int) -> Answer:
         """A name stands alone in DNS: it is the answer if it comes first, and is else left out."""
-        picked, ttl = self._pickers[asker.wanted](asker)
         addresses: Sequence[bytes] = ()
+        has_left_out = False
         for index in picked:
             each = self.endpoints[index]
             more: Sequence[bytes] = each.addresses[asker.wanted]
@@ -147,13 +153,16 @@ class Steered:
                 more, cname, own_ttl = each.child.answer(asker)
                 ttl = min(ttl, own_ttl)
             if cname and len(picked) > 1:
-                ttl = min(ttl, self.profile.short_ttl)
+                ttl, has_left_out = min(ttl, self.profile.short_ttl), True
             if cname and index == picked[0]:
                 each.answers += 1
                 return (), cname, ttl
             if more:
                 each.answers += 1
                 addresses = [*addresses, *more] if addresses else more
+        if has_left_out and not addresses and (again := self._without_names.get(asker.wanted)):
+            picked, own_ttl = again(asker)
+            return self._gather(asker, picked, min(ttl, own_ttl))
         if len(picked) > 1:
             addresses = list(dict.fromkeys(addresses))[:MAX_ADDRESSES]
         return addresses, None, ttl

@@ -138,15 +138,21 @@ def test_when_the_first_endpoints_ipv6_fails(tmp_path, method, endpoints, expect
     ] == expected
 
 
-def test_a_nested_profile_with_a_cname_in_reserve_serves_as_the_second_nearest(tmp_path):
+@pytest.mark.parametrize(
+    ("nested", "serving"),
+    [((at(2), {"cname": "cdn.example"}), 2), (({"cname": "cdn.example"}, at(2)), 3)],
+)
+def test_a_nested_profile_serves_as_second_nearest_unless_it_gives_a_cname(
+    tmp_path, nested, serving
+):
     sites = (
         {"address": address(1, 4), "coordinates": [42, -87]},
         {"profile": "near", "coordinates": [42, -86]},
         at(3, coordinates=[-34, 151]),
     )
-    near = profile("near", "priority", at(2), {"cname": "cdn.example"})
+    near = profile("near", "priority", *nested)
     mixed = Responder(tmp_path, profile("www", "nearest", *sites), near)
-    assert records(mixed.ask("www", "AAAA", CHICAGO)) == [address(2, 6)]
+    assert records(mixed.ask("www", "AAAA", CHICAGO)) == [address(serving, 6)]
 
 
 KINDS = {"dual": {4, 6}, "ipv4": {4}, "ipv6": {6}, "name": {0}}
