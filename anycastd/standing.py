@@ -7,6 +7,7 @@ import trio
 
 from anycastd.config import Node
 from anycastd.core.health import Health
+from anycastd.datapath.interface import Role
 from anycastd.homing import Homing
 
 UNHEARD = "has not reported yet"
@@ -20,6 +21,10 @@ Standing = dict[str, str | None]  # as docs/formats.md has it
 def holder_of(host: Node) -> str:
     """The name by which an endpoint follows it."""
     return host.site if host.site and host.directs else host.name
+
+
+def _holders_in(role: Role) -> dict[str, str]:
+    return {host.name: holder_of(host) for host in (role.node, *role.peers.values())}
 
 
 def of_host(healths: Mapping[str, Health], *, is_drained: bool, has_server: bool) -> Standing:
@@ -50,11 +55,14 @@ class Standings:
 
     async def ask_about(self, holder: str) -> str | None:
         """What is wrong. A site wants clients while any director does."""
-        asked = [name for name, its in self._holders().items() if its == holder]
+        role = self._homing.role
+        holders = _holders_in(role)
+        asked = [name for name, its in holders.items() if its == holder]
         async with trio.open_nursery() as nursery:
             for name in asked:
                 nursery.start_soon(self._ask, name)
-        holders = self._holders()  # a reload may have come meanwhile
+        if self._homing.role is not role:  # a reload has come meanwhile
+            holders = _holders_in(self._homing.role)
         for name in self._problems.keys() - holders.keys():
             del self._problems[name]
             self._sure.discard(name)
@@ -62,10 +70,6 @@ class Standings:
             return GONE
         problems = [self._problems[name] for name in hosts if name in self._problems]
         return min(filter(None, problems), default=UNHEARD) if all(problems) else None
-
-    def _holders(self) -> dict[str, str]:
-        role = self._homing.role
-        return {host.name: holder_of(host) for host in (role.node, *role.peers.values())}
 
     async def _ask(self, name: str) -> None:
         peering, said = self._homing.peering, Standing()

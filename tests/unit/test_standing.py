@@ -24,7 +24,7 @@ class Peers:
         return SimpleNamespace(node=SimpleNamespace(name="ns", site=None), peers=peers)
 
     async def query(self, name, _):
-        return self.said[name] and json.dumps(self.said[name]).encode()
+        return None if self.said[name] is None else json.dumps(self.said[name]).encode()
 
     async def after(self, **said):
         self.said = said
