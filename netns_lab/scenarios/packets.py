@@ -59,12 +59,24 @@ def odd_packets(stage: Stage) -> Iterator[Tally]:
         )
 
 
-def _strayed(
-    stage: Stage, family: int, options: list[Option] | None = None
-) -> contextlib.AbstractContextManager[Pair]:
+@contextlib.contextmanager
+def _strayed(stage: Stage, family: int, options: list[Option] | None = None) -> Iterator[Pair]:
     """A connection of which only the SYN reaches the owner."""
     stage.lab.pin_syns(owner := stage.lab.nodes[0])
-    return pairs.connected(stage.lab, owner, family, options or (), stage.patience)
+    with pairs.connected(stage.lab, owner, family, options or (), stage.patience) as pair:
+        yield pair
+        _close_client_first(*pair)
+
+
+def _close_client_first(client: socket.socket, server: socket.socket) -> None:
+    """Or the FINs may cross, and the server's TIME_WAIT is too forgetful to own late segments."""
+    client.close()
+    _expect_end(server)
+
+
+def _expect_end(receiver: socket.socket) -> None:
+    if receiver.recv(1):
+        raise WrongBytes("bytes in place of the end")
 
 
 @contextlib.contextmanager
@@ -126,6 +138,7 @@ def _fragments(stage: Stage, family: int) -> None:
         pairs.exchange(*pair, _SIZE)
         stage.lab.spray()
         pairs.exchange(*pair, _SIZE)
+        _close_client_first(*pair)
     stage.require(stage.counters()["stray_fragments"] > before, "no fragment strayed")
 
 
@@ -177,8 +190,7 @@ def _half_closed(stage: Stage, family: int) -> None:
         with _moved(stage, family) as pair:
             closer, other = pair if client_closes else pair[::-1]
             closer.shutdown(socket.SHUT_WR)
-            if other.recv(1):
-                raise WrongBytes("bytes in place of the end")
+            _expect_end(other)
             pairs.carry(other, closer, _SIZE)
 
 
