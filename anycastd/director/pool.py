@@ -45,6 +45,9 @@ class Pool:
         self._numbers = np.array([numbers.get(n, OURSELVES) for n in self._table.names], np.uint16)
         self._rows: Rows | None = None
         self.is_fit = True  # as of the last `write_to`: some server takes new connections
+        # Likewise, so that a report tells of no verdict that packets do not follow yet.
+        self._written_healthy: set[str] = set()
+        self._written_standby = False
 
     @property
     def healthy(self) -> set[str]:
@@ -62,6 +65,7 @@ class Pool:
         """As kernel/bpf/rows.h has them."""
         rows = self._table.rows(healthy := self.healthy)
         self.is_fit = rows is not None
+        self._written_healthy, self._written_standby = healthy, bool(self.standby_is_fit)
         if rows is None:
             answering = {name for name, answers in self.answers.items() if answers}
             rows = Rows(*[self._table.last_resort(healthy, answering)] * 2)
@@ -83,20 +87,20 @@ class Pool:
     def report(self) -> dict[str, Any]:
         assert self._rows
         counts = np.bincount(self._rows.server, minlength=len(self.servers)).tolist()
-        rows, healthy = dict(zip(self._table.names, counts, strict=True)), self.healthy
+        rows = dict(zip(self._table.names, counts, strict=True))
         return {
             "table": self.site.table,
             "encapsulation": self.site.encapsulation,
             "standby": self.site.standby,
             "standby_share": self.site.standby_share,
-            "standby_usable": bool(self.standby_is_fit),
+            "standby_usable": self._written_standby,
             "has_healthy_server": self.is_fit,
             "servers": [
                 {
                     "name": name,
                     "state": server.state,
                     "weight": server.weight,
-                    "healthy": name in healthy,
+                    "healthy": name in self._written_healthy,
                     "rows": rows[name],
                     "problem": self.problem(name),
                 }

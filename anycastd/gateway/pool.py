@@ -28,7 +28,9 @@ class Pool:
         self._table = Table("maglev", gateway.hash_key, servers)
         packed = b"".join(self.appliances[name].address.packed for name in self._table.names)
         self._addresses = np.frombuffer(packed, np.uint32)
+        # As of the last `encode`, so that a report tells of no verdict that the rows lack.
         self._rows: Mapping[str, int] = {}
+        self._written_healthy: set[str] = set()
         check = gateway.check
         # For the checks of all to come to their verdicts.
         self._grace = (
@@ -61,7 +63,8 @@ class Pool:
 
     def encode(self) -> bytes:
         """Each row's address. With none healthy all count as healthy: the check may be wrong."""
-        healthy = self.healthy or set(self.appliances)
+        self._written_healthy = self.healthy
+        healthy = self._written_healthy or set(self.appliances)
         rows = self._table.rows(healthy)
         owners = rows.server if rows else self._table.last_resort(healthy, ())
         counts = np.bincount(owners, minlength=len(self.appliances)).tolist()
@@ -72,14 +75,13 @@ class Pool:
         return self.healths[self._checks[name]].problem
 
     def report(self, flows: Mapping[Address, int]) -> list[dict[str, Any]]:
-        healthy = self.healthy
         return [
             {
                 "name": name,
                 "address": str(each.address),
                 "state": each.state,
                 "weight": each.weight,
-                "healthy": name in healthy,
+                "healthy": name in self._written_healthy,
                 "rows": self._rows[name],
                 "flows": flows.get(each.address, 0),
                 "problem": self.problem(name),

@@ -185,7 +185,7 @@ def test_a_flow_moves_only_when_its_appliance_fails(rig):
     first = play.owners(flows)
     servers.sickness(fw1).touch()
     rig.await_health([fw2, fw3])
-    # That may follow the verdict by a moment, or by a grace if the other checks have stumbled too.
+    # The move follows the verdict by a grace, if the other checks have stumbled too.
     wait_until(lambda: FW["fw1"] not in play.owners(flows), "the flows to move", timeout=5)
     second = play.owners(flows)
     assert {(a, b) for a, b in zip(first, second, strict=True) if a != b} == {

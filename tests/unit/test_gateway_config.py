@@ -122,3 +122,20 @@ def test_flows_move_only_for_good_reason(load):
     assert (pool.healthy, keepers(10)) == ({"cloud"}, [2, 3])
     second.note(None)  # no, only the first
     assert [keepers(10.25), keepers(11)] == [[2, 3], [3]]
+
+
+def test_a_verdict_is_reported_only_with_its_rows(load):
+    cluster = load(SOUND.replace('gateways = ["10.8.0.0/24"]', ""))
+    pool = Pool(cluster.gateways[0], cluster.appliances, None)
+    first, second = pool.healths.values()
+
+    def reported():
+        return [(each["healthy"], each["rows"] > 0) for each in pool.report({})]
+
+    first.is_healthy = second.is_healthy = True
+    pool.encode()
+    before = reported()
+    first.is_healthy = False
+    assert reported() == before
+    pool.encode()
+    assert reported() == [(False, False), (True, True)]
