@@ -335,7 +335,7 @@ def flows(client: _Client | None, limit: int, as_json: bool, run_dir: Path) -> N
     "--pcap",
     metavar="FILE",
     type=click.Path(path_type=Path, readable=False),
-    help="Explain this capture, pcap or pcapng. Needs the cluster file, and no daemon.",
+    help="Explain this capture, pcap or pcapng. Needs the cluster file and its key, and no daemon.",
 )
 @_config_option
 @_json_option
@@ -350,9 +350,13 @@ def explain(
     if pcap:
         from anycastd.capture import files, stories
 
-        cluster = config.load(config_file, with_keys=False)
+        cluster, keyless = config.load_with_any_keys(config_file)
         report = {"connections": list(stories.tell(files.read(pcap), cluster, *client or ()))}
-        _show(report, lambda report: display.capture(report["connections"]), as_json)
+        if keyless:
+            click.echo(
+                f"Warning: {keyless} Without the key, no connection's home can be told.", err=True
+            )
+        _show(report, lambda report: display.capture(report["connections"], not keyless), as_json)
     elif client:
         _show(
             control.ask(run_dir, "explain", **_client_fields(client)), display.explanation, as_json
@@ -412,9 +416,45 @@ def example(name: str) -> None:
 
 
 @main.command()
+@click.option("--wait", is_flag=True, help="Return only when the last translation has gone.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(0),
+    metavar="SECONDS",
+    help="Wait no longer than this, and then exit with 1, or with --cut do that. Implies --wait.",
+)
+@click.option("--cut", is_flag=True, help="Reset the connections that still need translation.")
 @_run_dir_option
-def teardown(run_dir: Path) -> None:
-    """Stop the daemon and undo all that it did to the host."""
+def teardown(wait: bool, timeout: float | None, cut: bool, run_dir: Path) -> None:
+    """Stop the daemon and undo all that it did to the host.
+
+    Open connections live on. Under eBPF the translation of their sequence numbers stays, and goes
+    by itself after the last one.
+    """
+    from anycastd.datapath import leftover
     from anycastd.teardown import teardown
 
-    click.echo("Torn down." if teardown(run_dir) else "There was nothing to tear down.")
+    if wait and cut and timeout is None:
+        raise click.UsageError("To wait and then cut, say for how long, with --timeout.")
+    cuts_now = cut and timeout is None
+    click.echo(display.teardown(count := teardown(run_dir, cuts=cuts_now), were_cut=cuts_now))
+    if not count or not (wait or timeout is not None):
+        return
+    try:
+        has_gone = leftover.await_end(timeout)
+    except KeyboardInterrupt:
+        raise Refusal("Stopped waiting. The translation still goes by itself.") from None
+    if has_gone:
+        click.echo("The last one has ended, and nothing is left.")
+    elif cut:
+        click.echo(display.teardown(teardown(run_dir, cuts=True) or 0, were_cut=True))
+    else:
+        raise Refusal(f"Connections are still open after {timeout:g} s.")
+
+
+@main.command(hidden=True)
+def reap() -> None:
+    """Remove what `teardown` has left, after the last connection. Only that command starts it."""
+    from anycastd.datapath import leftover
+
+    leftover.reap()

@@ -32,7 +32,9 @@ _ONLY_FOR_NODES = ("drain", "undrain", "census", "flows", "explain", "survey")
 _BLANK_STATUS: Mapping[str, Any] = {
     **dict.fromkeys(("slot", "site", "datapath", "encapsulation", "tunnel_mtu", "drain")),
     **dict.fromkeys(("pool", "gateway", "appliance", "steering")),
-    **dict.fromkeys(("interfaces", "xdp_interfaces", "peers", "relayed", "services", "routes"), ()),
+    **dict.fromkeys(("interfaces", "xdp_interfaces", "peers", "services", "routes"), ()),
+    "flow_table": None,
+    "unhomed_interfaces": (),
     **dict.fromkeys(("announced", "learned", "claims"), 0),
     "ready": True,
     "synced": True,

@@ -85,7 +85,7 @@ def _range_plan(config: Config) -> str:
         for s in config.services
     ]
     homing = (
-        f"An ISN keeps {plan.entropy_bits} unpredictable bits, and a connection\n"
+        "Ranges count from each connection's keyed origin. A connection\n"
         f"sends at least {plan.bytes_before_high_water >> 20} MiB before the high-water mark "
         f"and {plan.bytes_at_home >> 20} MiB before it leaves its range."
     )
@@ -130,6 +130,9 @@ def status(report: Report, before: Report | None = None, seconds: float = 1) -> 
             summary.append(
                 ("standby", standby + "; it cannot serve" * (not pool["standby_usable"]))
             )
+    if table := report["flow_table"]:
+        usage = "{entries:,} of {max_flows:,} entries, {half_open:,} half open".format(**table)
+        summary.append(("flow table", usage))
     if report["claims"]:
         summary.append(("claims", f"{report['claims']:,} cached"))
     if report["observing"]:
@@ -162,8 +165,8 @@ def status(report: Report, before: Report | None = None, seconds: float = 1) -> 
         _titled(("SERVICE", "HEALTH", ""), checks),
         routes(report),
         _titled(
-            ("RELAYED, SO NOT RESCUED", "PORT"),
-            [(end["address"], str(end["port"])) for end in report["relayed"]],
+            ("NOT HOMED ON", "BECAUSE"),
+            [(each["name"], each["problem"]) for each in report["unhomed_interfaces"]],
         ),
         _titled(("COUNTER", "VALUE", ""), counters),
     )
@@ -182,6 +185,18 @@ def progress(census: Report) -> str:
         return "No connection is left."
     arriving = f", and {census['new']:,} have just begun" if census["new"] else ""
     return f"Connections left: {census['connections']:,}{arriving}."
+
+
+def teardown(translated: int | None, *, were_cut: bool) -> str:
+    if not translated:
+        return "There was nothing to tear down." if translated is None else "Torn down."
+    connections = f"{translated:,} open connection{'s' * (translated > 1)}"
+    if were_cut:
+        return f"Torn down. That has reset {connections}."
+    return (
+        f"Torn down, but for the sequence translation of {connections}. That goes by itself after "
+        "the last one.\n`anycastd teardown --wait` waits for that, and `--cut` resets them."
+    )
 
 
 def flows(report: Report) -> str:
@@ -216,11 +231,11 @@ def explanation(report: Report) -> str:
     )
 
 
-def capture(stories: Iterable[Report]) -> str:
+def capture(stories: Iterable[Report], has_key: bool) -> str:
     rows = []
     for each in stories:
         if not each["home"]:
-            home = "unknown" if each["isn"] is None else "not homed"
+            home = "unknown" if each["isn"] is None or not has_key else "not homed"
         else:
             home = each["home"] + "?" * (each["isn"] is None)
         if not (reset := each["reset"]):

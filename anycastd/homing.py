@@ -126,9 +126,7 @@ class Homing:
             "encapsulation": role.config.encapsulation,
             "tunnel_mtu": role.tunnel_mtu(self._follower.network),
             **self.peering.report(),
-            "relayed": [
-                {"address": str(address), "port": port} for address, port in self.datapath.relayed()
-            ],
+            **self.datapath.report(),
             "counters": self.counters(),
         }
 

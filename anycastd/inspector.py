@@ -272,12 +272,13 @@ class Inspector:
         acks = self._homing.datapath.tables.locate(flows)
         for each, flow, ack in zip(batch, flows, acks, strict=True):
             policy = role.view.services.policy_of(each.ends.service.packed, each.ends.port)
+            position = each.ends.origins(role.view.origin_key).position(ack or 0)
             yield each.ends.names | {
                 "flow": flow.hex(),
                 "owner": role.node.name,
                 "state": str(each.state),
                 "ack": ack,
-                "range_of": None if ack is None else names.get(role.config.plan.slot_of(ack)),
+                "range_of": None if ack is None else names.get(role.config.plan.slot_of(position)),
                 "announced": flow in journal,
                 "strategy": strategy_of(policy),
             }
@@ -300,7 +301,7 @@ class Inspector:
         ends = Ends.of(flow)
         addresses, flags = (ends.client.packed, ends.service.packed), RST if ack is None else ACK
         segment = Segment(*addresses, ends.client_port, ends.port, 0, ack, flags, 0, False)
-        [fit] = self._homing.datapath.tables.judge([Stray.of(b"", segment).question])
+        [fit] = self._homing.datapath.tables.judge([Stray.of(b"", segment).final_question])
         if role.site and role.view.services.covers(ends.service.packed, ends.port):
             if self._server_for and (server := self._server_for(ends)) != role.node.name:
                 return {"line": Line.FITS_HERE, "action": "direct", "to": server}

@@ -73,6 +73,7 @@ class Peering:
             datapath.wire,
             reset_hold=config.reset_hold,
             salt=secrets.randbits(64),
+            origin_key=role.view.origin_key,
             observes=role.observes,
             contacts=role.contacts if config.sites else None,
         )

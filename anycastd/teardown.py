@@ -22,8 +22,8 @@ def _is_only_a_responder(run_dir: Path) -> bool:
 
 
 @network.netlink_errors_as_os_errors()
-def teardown(run_dir: Path) -> bool:
-    """Returns whether there was anything to undo."""
+def teardown(run_dir: Path, *, cuts: bool = False) -> int | None:
+    """Returns how many open connections need translation, or None if there was nothing to undo."""
     is_responder = _is_only_a_responder(run_dir)
     if not is_responder:
         requirements.require_privileges()
@@ -35,7 +35,7 @@ def teardown(run_dir: Path) -> bool:
             control.ask(run_dir, "leave")
         daemon.stop(joins=not is_responder)
     if is_responder:  # any hooks here are another daemon's
-        return True
+        return 0
     with rundir.claim(run_dir) as claim:
         last = claim.record
         is_elsewhere = (
@@ -46,7 +46,7 @@ def teardown(run_dir: Path) -> bool:
                 f"The daemon of {run_dir} ran in another network namespace: run teardown there, "
                 "or delete the directory if that namespace is gone."
             )
-        removed = removal.remove_hooks(run_dir) | presence.remove(run_dir)
-        removed |= record.withdraw_all(run_dir)
+        translated = removal.remove_hooks(run_dir, cuts=cuts)
+        removed = presence.remove(run_dir) | record.withdraw_all(run_dir)
         claim.clear()
-    return removed or pid is not None
+    return 0 if translated is None and (removed or pid is not None) else translated

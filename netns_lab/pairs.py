@@ -15,6 +15,8 @@ from netns_lab.traffic import PATIENCE
 Pair = tuple[socket.socket, socket.socket]  # the client's end and the server's
 Option = tuple[int, int, int | bytes]  # as setsockopt takes it
 
+TCP_FASTOPEN_CONNECT = 30  # the socket option
+
 _P = ParamSpec("_P")
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 from signal import SIGTERM, Signals
 from typing import Any
 
+from anycastd import config
+from anycastd.core import origin
 from netns_lab import launcher, scale
 from netns_lab.host import Host, wait_until
 from netns_lab.servers import GREETER_PORT, HTTP_PORT
@@ -55,6 +57,11 @@ class Cluster:
         self.write_file(slots)
         if not (key := lab.directory / "cluster.key").exists():
             launcher.call(None, "keygen", key)
+
+    @property
+    def origin_key(self) -> bytes:
+        """With which a connection's ranges can be found, as the nodes do."""
+        return origin.derive_key(config.load(self.file).secrets[0])
 
     def write_file(self, slots: int | None = None) -> None:
         lab, ports = self._lab, json.dumps(self.ports)

@@ -19,7 +19,7 @@ _HEADERS = 200  # bytes of each packet
 
 @contextlib.contextmanager
 def recording(stage: Stage, directory: Path) -> Iterator[None]:
-    """Writes NODE.pcap for each node, and the cluster file, which `explain --pcap` needs."""
+    """Writes NODE.pcap for each node, and for `explain --pcap` the cluster file and its key."""
     directory.mkdir(parents=True, exist_ok=True)
     recorders = []
     for node in stage.lab.nodes:
@@ -45,3 +45,4 @@ def recording(stage: Stage, directory: Path) -> Iterator[None]:
             recorder.send_signal(signal.SIGTERM)
             recorder.communicate()
     shutil.copyfile(stage.cluster.file, directory / CLUSTER_FILE)
+    shutil.copy(stage.cluster.file.with_name("cluster.key"), directory)

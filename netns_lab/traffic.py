@@ -5,7 +5,9 @@ import hashlib
 import http.client
 import secrets
 import socket
+import struct
 import subprocess
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +24,7 @@ CURL_OPTIONS = ("--disable", "--silent", "--show-error", "--fail", "--globoff", 
 
 _PARALLEL_CONNECTIONS = 100
 _SHORT_BYTES = 2000
+_JUST_CLOSED = 3.2  # seconds for which the hooks remember an aborted connection, and a margin
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,19 @@ def forget(connection: socket.socket) -> None:
     """Closes without a word to the other end."""
     connection.setsockopt(socket.IPPROTO_TCP, TCP_REPAIR, 1)
     connection.close()
+
+
+def abort(connection: socket.socket) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    connection.close()
+
+
+def lose(lab: Lab, servers_ends: Sequence[socket.socket]) -> None:
+    """The server aborts them, but no client hears of it, and in the end its host knows nothing."""
+    with lab.rules("forward", "tcp flags & rst == rst drop"):
+        for each in servers_ends:
+            abort(each)
+        time.sleep(_JUST_CLOSED)
 
 
 def curl(lab: Lab, patience: int, *arguments: str) -> subprocess.Popen[bytes]:

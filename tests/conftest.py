@@ -1,6 +1,7 @@
 import os
 from collections import defaultdict
 
+import positions
 import pytest
 import thinning
 from hypothesis import HealthCheck, settings
@@ -58,6 +59,20 @@ def pytest_runtest_setup(item):
         if os.environ.get("CI"):
             pytest.fail("this test needs root, and CI may not skip it")
         pytest.skip("needs root: run `sudo make test`")
+
+
+@pytest.fixture
+def known_key(monkeypatch):
+    """A lab's clusters get the key of positions.py."""
+    make = Cluster.__init__
+
+    def make_with_key(self, lab, **how):
+        if not (key := lab.directory / "cluster.key").exists():
+            key.write_text(f"anycast-tcp-key-1:{positions.SECRET.hex()}\n")
+            key.chmod(0o600)
+        make(self, lab, **how)
+
+    monkeypatch.setattr(Cluster, "__init__", make_with_key)
 
 
 @pytest.fixture(params=[4, 6], ids=["ipv4", "ipv6"])

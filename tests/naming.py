@@ -4,6 +4,7 @@ import socket
 import struct
 from ipaddress import ip_address
 
+import positions
 import sockets
 from scapy.layers.inet import TCP
 from wire import Capture, is_synack
@@ -14,7 +15,7 @@ OFFER = (253, b"\xac\x7c")
 
 def timestamps_from_server(capture):
     sent = (p[TCP] for p in capture.so_far() if TCP in p and p[TCP].sport == sockets.PORT)
-    return [dict(each.options)["Timestamp"][0] for each in sent if not each.flags.R]
+    return [positions.of_timestamp(each) for each in sent if not each.flags.R]
 
 
 def assert_timestamps_stay_home(lab, listener, family, window, connect=sockets.connect):
@@ -30,8 +31,10 @@ def assert_timestamps_stay_home(lab, listener, family, window, connect=sockets.c
     assert smoothed < 1e6 * sockets.PATIENCE
 
 
-def set_clock(server, value):
+def set_clock(server, position):
     """As if the connection were that old."""
+    origin = positions.ends_of(server).origins(positions.ORIGIN_KEY).clock
+    value = (origin + position - positions.deltas(server)[1] + 1) % 2**32
     server.setsockopt(socket.IPPROTO_TCP, sockets.TCP_REPAIR, 1)
     server.setsockopt(socket.IPPROTO_TCP, TCP_TIMESTAMP, struct.pack("I", value & ~1))
     server.setsockopt(socket.IPPROTO_TCP, sockets.TCP_REPAIR, -1)

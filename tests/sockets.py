@@ -7,14 +7,19 @@ import socket
 import struct
 import termios
 from concurrent.futures import ThreadPoolExecutor
+from ipaddress import ip_address
 
+import positions
 import pytest
 
+from anycastd.core.flows import Ends
 from anycastd.core.ranges import RangePlan
 from netns_lab.host import wait_until
 from netns_lab.topology import SYNC_PORT, VIP
 from netns_lab.traffic import TCP_REPAIR
+from netns_lab.traffic import abort as abort
 from netns_lab.traffic import forget as forget
+from netns_lab.traffic import lose as lose
 
 AF = {4: socket.AF_INET, 6: socket.AF_INET6}
 PLAN = RangePlan(16)
@@ -118,23 +123,20 @@ def transfer(sender, receiver, size):
 
 
 def conjure(host, family, client, port, window):
-    """An established socket that has sent all of the window, made without a peer."""
+    """An established socket that has sent all of these positions, made without a peer."""
     made = tcp(host, family)
+    ends = Ends(ip_address(client), port, ip_address(VIP[family]), PORT)
+    first = (ends.origins(positions.ORIGIN_KEY).sequence + window.first) % 2**32
     for option, value in [
         (TCP_REPAIR, 1),
         (TCP_REPAIR_QUEUE, SEND_QUEUE),
-        (TCP_QUEUE_SEQ, struct.pack("I", window.first)),
+        (TCP_QUEUE_SEQ, struct.pack("I", first)),
     ]:
         made.setsockopt(socket.IPPROTO_TCP, option, value)
     made.bind((VIP[family], PORT))
     made.connect((client, port))
     made.sendall(bytes(len(window) - 1))
     return made
-
-
-def abort(connection):
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    connection.close()
 
 
 def next_seq(connection):
@@ -147,9 +149,17 @@ def next_seq(connection):
     return number
 
 
+def next_on_wire(server):
+    return (next_seq(server) + positions.deltas(server)[0]) % 2**32
+
+
+def next_position(server):
+    return positions.ends_of(server).origins(positions.ORIGIN_KEY).position(next_on_wire(server))
+
+
 def is_homed(server, slot=0):
     """For a connection on which the server has not sent yet."""
-    return next_seq(server) - 1 in PLAN.start_window(slot)
+    return next_position(server) - 1 in PLAN.start_window(slot)
 
 
 def tcp_info(connection):

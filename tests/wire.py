@@ -24,12 +24,14 @@ def ip(source, destination, **fields):
     return (IPv6 if ":" in source else IP)(src=source, dst=destination, **fields)
 
 
-def icmp_error(destination, quote, kind=None, mtu=1300):
+def icmp_error(destination, quote, kind=None, mtu=1300, code=None):
     """From a router on the way. Without a type, it says "too big"."""
     body = struct.pack("!I", mtu) + bytes(quote)
     if ":" in destination:
-        return ip("2001:db8:c::77", destination) / ICMPv6Unknown(type=kind or 2, msgbody=body)
-    message = bytes([kind or 3, 4, 0, 0]) + body
+        return ip("2001:db8:c::77", destination) / ICMPv6Unknown(
+            type=kind or 2, code=code or 0, msgbody=body
+        )
+    message = bytes([kind or 3, code or 4, 0, 0]) + body
     message = message[:2] + checksum(message).to_bytes(2) + message[4:]
     return ip("192.0.2.77", destination, proto=1) / message
 
@@ -89,14 +91,14 @@ class Puppet:
         self.lab, self.family, self.source_port = lab, family, source_port
         self.timestamps, self.mss, self.layers = timestamps, mss, layers
         self.isn = 0xFFFFFF00  # so that its data wraps
-        self.synack = None
+        self.port, self.synack = PORT, None
         self.capture = Capture(lab.client)
         lab.router.ip(f"neighbour replace {PUPPET[family]} dev client lladdr {mac(lab.client)}")
 
     def segment(self, flags, seq, ack=0, options=(), data=b""):
         header = TCP(
             sport=self.source_port,
-            dport=PORT,
+            dport=self.port,
             flags=flags,
             seq=seq % 2**32,
             ack=ack % 2**32,

@@ -7,10 +7,12 @@ from typing import Any
 
 from anycastd.capture.files import Sighting
 from anycastd.config import Config
+from anycastd.core import origin
 from anycastd.core.flows import Ends
 from anycastd.core.reset import signer_of
 from anycastd.core.segment import ACK, FIN, RST, SYN, Segment
 from anycastd.core.services import Address, ServiceTable
+from anycastd.core.strategies import Policy
 from anycastd.errors import Refusal
 
 MAX_CONNECTIONS = 1_000_000
@@ -59,7 +61,7 @@ def tell(
             story = latest[ends] = _Story(ends, sighting.time, segment.seq if opens else None)
             stories.append(story)
         _add(story, sighting, is_clients, config)
-    return (_report(story, config) for story in stories)
+    return (_report(story, config, services) for story in stories)
 
 
 def _ends(segment: Segment, is_clients: bool) -> Ends:
@@ -103,7 +105,7 @@ def _who_reset(
     if looks is None:
         by, words = "client", "the client"
     elif (slot := signer_of(sighting.packet)) is not None:
-        node = _name(config, slot) or f"slot {slot}"
+        node = config.holders.get(slot) or f"slot {slot}"
         by, words = "anycastd", f"anycastd on {node}, after asking its peers; its log says why"
     elif segment.ack is not None and not story.server and story.first_number is None:
         by, words = "closed_port", "a node on which nothing listens"
@@ -119,21 +121,27 @@ def _who_reset(
     return {"by": by, "node": node, "explanation": words}
 
 
-def _name(config: Config, slot: int) -> str | None:
-    return None if slot is None else config.holders.get(slot)
-
-
-def _report(story: _Story, config: Config) -> dict[str, Any]:
+def _home(story: _Story, config: Config, services: ServiceTable) -> str | None:
+    """While the key is being replaced, a connection may have begun under either."""
     plan, number = config.plan, story.first_number if story.isn is None else story.isn
-    slot = None if number is None else plan.slot_of(number)
-    if story.isn is not None and slot is not None and story.isn not in plan.start_window(slot):
-        slot = None
+    policy = services.policy_of(story.ends.service.packed, story.ends.port)
+    is_named = bool(policy & (Policy.BY_TIMESTAMP | Policy.BY_OPTION))
+    for secret in config.secrets if number is not None else ():
+        position = story.ends.origins(origin.derive_key(secret)).position(number or 0)
+        slot = plan.slot_of(position)
+        starts = plan.homed_starts(slot, with_timestamps=is_named)
+        if slot in config.holders and (story.isn is None or position in starts):
+            return config.holders[slot]
+    return None
+
+
+def _report(story: _Story, config: Config, services: ServiceTable) -> dict[str, Any]:
     by_address = {a.packed: n.name for n in config.nodes for a in (n.address, n.local_address)}
     return story.ends.names | {
         "began": story.began,
         "packets": story.packets,
         "isn": story.isn,
-        "home": None if slot is None else _name(config, slot),
+        "home": _home(story, config, services),
         "forwarded_by": sorted(by_address.get(a, str(ip_address(a))) for a in story.through),
         "closed": len(story.fins) == 2,
         "reset": story.reset,

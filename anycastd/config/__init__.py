@@ -13,7 +13,7 @@ from anycastd.config.model import (
     Site,
     own_names,
 )
-from anycastd.config.reader import load
+from anycastd.config.reader import load, load_with_any_keys
 from anycastd.config.tables import ConfigError
 
 __all__ = [
@@ -30,5 +30,6 @@ __all__ = [
     "differences",
     "for_homing",
     "load",
+    "load_with_any_keys",
     "own_names",
 ]

@@ -136,6 +136,7 @@ class Config:
     gue_port: int = 6080
     sync_port: int = 7473
     flood_rate: int = 40_000
+    max_flows: int = 1_000_000
     metrics: tuple[Address, int] | None = None
     routing: Routing | None = None
     sites: tuple[Site, ...] = ()

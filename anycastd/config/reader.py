@@ -1,5 +1,6 @@
 """Reads a cluster file, and finds all of its mistakes in one pass."""
 
+import dataclasses
 from collections.abc import Collection
 from ipaddress import ip_address
 from pathlib import Path
@@ -13,14 +14,11 @@ from anycastd.config.model import Config, Node, Routing, ServiceEntry
 from anycastd.config.pacing import USUAL_PORTS
 from anycastd.config.sites import Sites
 from anycastd.config.tables import ConfigError, Reader, Table, read_document
-from anycastd.core.ranges import SLOT_COUNTS, RangePlan
 from anycastd.core.services import first_host
-from anycastd.core.strategies import Policy
 from anycastd.errors import Refusal
 
 MAX_SERVICES = 1024
 
-_THIN_ENTROPY = 23  # bits
 _OF_HOMING = ("service", "node", "site", "director", "server")
 _OF_OTHER_ROLES = ("gateway", "appliance", *steering.HEADINGS)
 _HEADINGS = ("cluster", "routing", *_OF_HOMING, *_OF_OTHER_ROLES)
@@ -52,8 +50,6 @@ def load(path: Path, *, with_keys: bool = True, own: Collection[str] = ()) -> Co
     with_keys = with_keys and (not named or named[0] in nodes)
     if len(services) <= MAX_SERVICES:
         policies.check(reader, cluster, services, nodes)
-    if not all(Policy.UNHOMED in policies.policy_of(service) for service in services):
-        reader.check_entropy(cluster, holders)
     routing = reader.routing(document.get("routing"), services, nodes)
     checks = [reader.health_check("service", service) for service in services]
     pool_checks = [reader.health_check("site", site) for site in sites.sites]
@@ -87,6 +83,16 @@ def load(path: Path, *, with_keys: bool = True, own: Collection[str] = ()) -> Co
         key_file=cluster.good.pop("key_file", None),
         **cluster.good,
     )
+
+
+def load_with_any_keys(path: Path) -> tuple[Config, str | None]:
+    """For what is of some use without them. Also returns why there are none."""
+    config = load(path, with_keys=False)
+    try:
+        files = filter(None, (config.key_file, config.second_key_file))
+        return dataclasses.replace(config, secrets=tuple(map(keyfile.read, files))), None
+    except Refusal as refusal:
+        return config, str(refusal)
 
 
 def _port_to_check(check: Table, ports: tuple[range, ...]) -> int:
@@ -163,22 +169,6 @@ class _Reader(Reader):
                     self.wrong(node, key, f"the first node has IPv{family}, so all nodes need it")
                 if any(address in prefix for prefix in prefixes):
                     self.wrong(node, key, f"{address} is a service's; give the node's unicast one")
-
-    def check_entropy(self, cluster: Table, nodes: list[Table]) -> None:
-        plan = RangePlan(cluster.good.get("slots", Config.slots))
-        if plan.entropy_bits > _THIN_ENTROPY:
-            return
-        needed = max((node.good.get("slot", 0) for node in nodes), default=0) + 1
-        enough = max(Config.slots, min(count for count in SLOT_COUNTS if count >= needed))
-        self.warnings.append(
-            f"With {plan.slots} slots an ISN keeps only {plan.entropy_bits} unpredictable bits, "
-            f"and one blind guess in {plan.guesses_for_a_cookie:,} forges a SYN cookie. "
-            + (
-                f"These nodes would fit in {enough} slots."
-                if enough < plan.slots
-                else "Let no service trust a client for its address alone."
-            )
-        )
 
     def secret(self, key: str, path: Path) -> bytes | None:
         try:

@@ -38,6 +38,7 @@ _KEYS: Mapping[str, Mapping[str, Callable[[object], object]]] = {
         "gue_port": values.port,
         "sync_port": values.port,
         "flood_rate": values.flood_rate,
+        "max_flows": values.max_flows,
         "metrics": values.listener,
     },
     "routing": {

@@ -75,6 +75,10 @@ class _Case:
     is_open: bool = True
     is_claimed: bool = False
 
+    @property
+    def question(self) -> bytes:
+        return self.stray.final_question if self.stray.is_returned else self.stray.question
+
 
 @dataclass
 class _Round:
@@ -163,7 +167,7 @@ class Inquiry:
             id_ = next(self._ids)
             self._rounds[id_] = _Round(cases, now + self._patience, set(self._synced), self._unsure)
             if self._synced:
-                yield Ask(id_, self._synced, tuple(case.stray.question for case in cases))
+                yield Ask(id_, self._synced, tuple(case.question for case in cases))
             else:
                 yield from self._end_round(now, id_)
 
@@ -239,6 +243,8 @@ class Inquiry:
 
     def _offer(self, now: float, slots: Sequence[int], strays: Sequence[Stray]) -> Iterator[Step]:
         for stray in strays if slots else ():
+            if stray.is_returned:  # its sender has seen to that, and it could come back again
+                continue
             if self._offers.spend(now, stray.segment.source, len(slots)):
                 yield from (Offer(slot, stray.packet) for slot in slots)
             else:

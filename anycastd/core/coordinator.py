@@ -25,6 +25,7 @@ from anycastd.core.claims import Claims
 from anycastd.core.directory import Directory
 from anycastd.core.flows import Stray, release_key
 from anycastd.core.kernel import Tables, Wire
+from anycastd.core.origin import Origins
 from anycastd.core.path_mtu import PathMtu
 from anycastd.core.peers import Contact, Peer, State
 from anycastd.core.ranges import RangePlan
@@ -65,6 +66,7 @@ class Coordinator:
         *,
         reset_hold: float,
         salt: int,
+        origin_key: bytes,
         observes: bool = False,
         contacts: Mapping[str, Contact] | None = None,
     ) -> None:
@@ -79,6 +81,7 @@ class Coordinator:
         self.speakers: dict[int, str] = {}  # for each place, the peer in the best state
         self.resets = ResetLog()
         self._observes = observes
+        self._origin_key = origin_key
         self.counters: Counter[str] = Counter()
         self.member = member
         self.announcer = Announcer(member.journal, tables, self.counters)
@@ -297,14 +300,16 @@ class Coordinator:
                     self._reset([stray for stray in strays if not stray.is_answered])
 
     def _reset(self, strays: Sequence[Stray]) -> None:
-        fits = self._tables.judge([stray.question for stray in strays])
+        fits = self._tables.judge([stray.final_question for stray in strays])
         released = []
         for stray, fit in zip(strays, fits, strict=True):
             if fit:
                 self.counters["resets_withheld"] += 1
+            elif stray.is_for_stack and self._tables.release(stray):
+                self.counters["released"] += 1
             elif not (packet := reset_for(stray.segment, self._places[self.member.name])):
                 self.counters["dropped_unowned"] += 1
-            elif stray.is_translated and stray.segment.ack is not None:
+            elif stray.is_for_stack and stray.segment.ack is not None:
                 # Only conntrack has forgotten it, perhaps, and would pick it up again.
                 released.append(release_key(stray.flow, stray.segment.ack))
             else:
@@ -314,7 +319,8 @@ class Coordinator:
             self.directory.release(self._now, released)
 
     def _why_reset(self, stray: Stray) -> tuple[Reason, Sequence[str]]:
-        slot = RangePlan(self.member.slots).slot_of(stray.segment.ack or 0)
+        origins = Origins.of_segment(self._origin_key, stray.segment)
+        slot = RangePlan(self.member.slots).slot_of(origins.position(stray.segment.ack or 0))
         home = self.speakers.get(slot, "") if stray.segment.ack is not None else ""
         if self.states.get(home) is State.DOWN:
             return Reason.HOME_LEFT if self.peers[home].has_left else Reason.HOME_DOWN, [home]

@@ -5,6 +5,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from anycastd.core.origin import Origins
 from anycastd.core.ranges import RangePlan, Span
 from anycastd.core.segment import SYN, Segment
 from anycastd.core.services import ServiceTable
@@ -44,6 +45,12 @@ class View:
     services: ServiceTable
     reachable: Container[int]  # the slots of peers, so never the node's own
     slot: int
+    origin_key: bytes
+
+    def slot_of_ack(self, segment: Segment) -> int | None:
+        if segment.ack is None:
+            return None
+        return self.plan.slot_of(Origins.of_segment(self.origin_key, segment).position(segment.ack))
 
 
 def decide(
@@ -74,7 +81,7 @@ def decide(
     policy = view.services.policy_of(segment.destination, segment.destination_port)
     search = Action.COPY if Policy.FLOODS in policy else Action.ASK
     owner = announced_by if announced_by in view.reachable else None
-    by_ack = None if ack is None or Policy.UNHOMED in policy else view.plan.slot_of(ack)
+    by_ack = None if Policy.UNHOMED in policy else view.slot_of_ack(segment)
     if tunnelled and offered:
         return Decision(Line.CAME_THROUGH_TUNNEL, Action.DROP)
     if tunnelled:

@@ -5,6 +5,7 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from anycastd.core.headers import checksum
+from anycastd.core.origin import Origins
 from anycastd.core.segment import (
     ACK,
     TCP,
@@ -26,7 +27,7 @@ FLOW_LENGTH = _FLOW.size
 QUESTION_LENGTH = _FLOW.size + _NUMBERS.size
 
 _FAMILY_AT, _RELEASED = 36, 0x80
-_WAS_DROPPED_AT = 54
+_WAS_DROPPED_AT, _IS_FINAL_AT = 54, 55
 _LONGEST_PACKET = 40 + 0xFFFF
 _NO_NUMBERS = bytes(_NUMBERS.size)
 
@@ -54,6 +55,9 @@ class Ends(NamedTuple):
         addresses = self.client.packed, self.service.packed
         return _FLOW.pack(*addresses, self.client_port, self.port, self.client.version)
 
+    def origins(self, key: bytes) -> Origins:
+        return Origins.of(key, self.client.packed, self.service.packed, self.client_port, self.port)
+
     @property
     def names(self) -> dict[str, str]:
         return {
@@ -69,7 +73,10 @@ class Stray(NamedTuple):
     segment: Segment
     flow: bytes
     question: bytes
-    is_translated: bool = False  # NAT answers for its port here
+    # If no peer has it, this host's stack gets it, on this interface. That may know better.
+    is_for_stack: bool = False
+    ifindex: int = 0
+    is_returned: bool = False  # we forwarded it, and a peer that had to ask has sent it back
     is_answered: bool = False  # by the kernel, since we only observe
 
     @classmethod
@@ -83,6 +90,11 @@ class Stray(NamedTuple):
             echo is not None,
         )
         return cls(packet, segment, flow, flow + numbers)
+
+    @property
+    def final_question(self) -> bytes:
+        """To which only an owner says yes, and no node that has merely forwarded it."""
+        return self.question[:_IS_FINAL_AT] + b"\1"
 
 
 def read_observed(question: bytes) -> Stray:
@@ -125,7 +137,7 @@ def flow_without_ports(datagram: Datagram) -> bytes:
 
 
 def release_key(flow: bytes, ack: int) -> bytes:
-    """Among the learned, it has the hooks leave strays with about this ACK number to NAT.
+    """Among the learned, it has the module leave strays with about this ACK number to NAT.
 
     The flow alone would also cover the next connection on these ports, wherever that is.
     """

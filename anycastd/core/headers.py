@@ -1,5 +1,6 @@
-"""Writing IP headers, and the Internet checksum."""
+"""Writing IP and TCP headers, and the Internet checksum."""
 
+import socket
 import struct
 
 _TTL = 64
@@ -7,6 +8,7 @@ _DONT_FRAGMENT = 0x4000
 
 _IPV4 = struct.Struct("!BxHHHBBH4s4s")
 _IPV6 = struct.Struct("!IHBB16s16s")
+_TCP = struct.Struct("!HHIIBBHH2x")
 
 
 def wrap(payload: bytes, protocol: int, source: bytes, destination: bytes, label: int = 0) -> bytes:
@@ -18,6 +20,23 @@ def wrap(payload: bytes, protocol: int, source: bytes, destination: bytes, label
     fields = (0x45, _IPV4.size + len(payload), label, _DONT_FRAGMENT, _TTL, protocol)
     total = checksum(_IPV4.pack(*fields, 0, source, destination))
     return _IPV4.pack(*fields, total, source, destination) + payload
+
+
+def bare_segment(
+    source: bytes,
+    destination: bytes,
+    source_port: int,
+    port: int,
+    seq: int,
+    ack: int,
+    flags: int,
+    window: int = 0,
+    label: int = 0,
+) -> bytes:
+    """A whole IP packet, with neither options nor payload."""
+    fields = source_port, port, seq, ack, _TCP.size << 2, flags, window
+    total = checksum(_TCP.pack(*fields, 0), socket.IPPROTO_TCP, source, destination)
+    return wrap(_TCP.pack(*fields, total), socket.IPPROTO_TCP, source, destination, label)
 
 
 def rewrap(head: bytes, payload: bytes) -> bytes:

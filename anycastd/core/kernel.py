@@ -9,6 +9,8 @@ import enum
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Protocol
 
+from anycastd.core.flows import Stray
+
 BATCH = 1024
 
 
@@ -42,6 +44,9 @@ class Tables(Protocol):
 
     def learned(self) -> Iterator[Sequence[tuple[bytes, int]]]:
         """Batches of flows and slots."""
+
+    def release(self, stray: Stray) -> bool:
+        """Gives it to this host's stack. False if these hooks need a `release_key` for that."""
 
     def set_down(self, slots: Collection[int]) -> None:
         """Turns the hints to these peers off, and those to the others on."""

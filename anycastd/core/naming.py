@@ -1,5 +1,6 @@
 """Which node a segment names in its TCP options. kernel/bpf/naming.h states the same rules."""
 
+from anycastd.core.origin import Origins
 from anycastd.core.ranges import RangePlan
 from anycastd.core.segment import (
     TCP,
@@ -14,7 +15,7 @@ _EXPERIMENTAL, _EXPERIMENT = 253, b"\xac\x7c"  # RFC 6994
 _FULL_HEADER = 56  # bytes, from which on our option may not have fitted
 
 
-def named_slot(packet: bytes, policy: Policy, plan: RangePlan) -> int | None:
+def named_slot(packet: bytes, policy: Policy, plan: RangePlan, origin_key: bytes) -> int | None:
     """Of a packet that has parsed."""
     *_, protocol, _, start, end = parse_datagram(packet)
     if protocol != TCP or not (segment := parse_segment(packet)):
@@ -31,4 +32,6 @@ def named_slot(packet: bytes, policy: Policy, plan: RangePlan) -> int | None:
         # Linux lets three SACK blocks crowd it out.
         by_timestamp = (tcp[12] >> 4) * 4 >= _FULL_HEADER
     echo = echoed_timestamp(tcp) if by_timestamp and segment.ack is not None else None
-    return None if echo is None else plan.slot_of(echo)
+    if echo is None:
+        return None
+    return plan.slot_of(Origins.of_segment(origin_key, segment).clock_position(echo))

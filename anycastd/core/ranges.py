@@ -1,9 +1,14 @@
-"""Home ranges: how the 32-bit sequence space is shared out among the nodes."""
+"""Home ranges: how the 32-bit sequence space is shared out among the nodes.
+
+All of these are positions, which count from a connection's own origin; see origin.py.
+"""
 
 from dataclasses import dataclass
 
 SPACE = 1 << 32
 SLOT_COUNTS = tuple(1 << bits for bits in range(1, 9))
+
+_LARGEST_USUAL_WINDOW = 1 << 25
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,16 +38,6 @@ class RangePlan:
         return 33 - self.slots.bit_length()
 
     @property
-    def entropy_bits(self) -> int:
-        """How much of an ISN stays unpredictable: the start window is an eighth of the range."""
-        return self.range_bits - 3
-
-    @property
-    def guesses_for_a_cookie(self) -> int:
-        """Eight numbers are right at any time: one for each of four MSS, in two epochs."""
-        return (1 << self.entropy_bits) // 8
-
-    @property
     def bytes_before_high_water(self) -> int:
         """What a connection can send below the high-water mark, wherever it starts."""
         return self.high_water(0) - len(self.start_window(0))
@@ -52,14 +47,21 @@ class RangePlan:
         """What a connection can send inside its range, wherever it starts."""
         return len(self.home_range(0)) - len(self.start_window(0))
 
-    def slot_of(self, number: int) -> int:
-        return number % SPACE >> self.range_bits
+    def slot_of(self, position: int) -> int:
+        return position % SPACE >> self.range_bits
 
     def home_range(self, slot: int) -> Span:
         return self._from_start(slot, self.range_bits)
 
     def start_window(self, slot: int) -> Span:
-        return self._from_start(slot, self.entropy_bits)
+        return self._from_start(slot, self.range_bits - 3)
+
+    def homed_starts(self, slot: int, *, with_timestamps: bool = False) -> Span:
+        """Where a homed ISN may lie. kernel/bpf/synack.h says why a few are past the window."""
+        window = self.start_window(slot)
+        if len(window) < _LARGEST_USUAL_WINDOW:
+            return Span(window.first, self.high_water(slot) - 1)
+        return Span(window.first, window.last + len(window) * with_timestamps)
 
     def high_water(self, slot: int) -> int:
         home = self.home_range(slot)

@@ -1,12 +1,9 @@
 """The reset that answers a segment of no connection (RFC 9293, section 3.10.7.1)."""
 
-import struct
-
 from anycastd.core import headers
 from anycastd.core.ranges import SPACE
-from anycastd.core.segment import ACK, FIN, RST, SYN, TCP, TCP_HEADER_LENGTH, Segment, is_martian
+from anycastd.core.segment import ACK, FIN, RST, SYN, Segment, is_martian
 
-_TCP = struct.Struct("!HHIIBB2xH2x")
 # With the slot, in IPv4's identification or IPv6's flow label, so that a capture shows the sender.
 _SIGNATURE = 0xAC
 
@@ -20,17 +17,8 @@ def reset_for(segment: Segment, slot: int = 0) -> bytes | None:
         seq, ack, flags = 0, (segment.seq + length) % SPACE, RST | ACK
     else:
         seq, ack, flags = segment.ack, 0, RST
-    ours, theirs = segment.destination, segment.source
-    fields = (
-        segment.destination_port,
-        segment.source_port,
-        seq,
-        ack,
-        TCP_HEADER_LENGTH << 2,
-        flags,
-    )
-    checksum = headers.checksum(_TCP.pack(*fields, 0), TCP, ours, theirs)
-    return headers.wrap(_TCP.pack(*fields, checksum), TCP, ours, theirs, _SIGNATURE << 8 | slot)
+    ends = segment.destination, segment.source, segment.destination_port, segment.source_port
+    return headers.bare_segment(*ends, seq, ack, flags, label=_SIGNATURE << 8 | slot)
 
 
 def signer_of(packet: bytes) -> int | None:

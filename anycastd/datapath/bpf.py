@@ -1,31 +1,30 @@
 """The two datapaths whose hooks are eBPF programs."""
 
-import functools
 import logging
 import socket
 import threading
 from collections import Counter
-from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import trio
 
-from anycastd.core.services import Address
 from anycastd.datapath import (
-    conntrack,
     firewall,
     hooks,
     ipvs,
     removal,
     requirements,
     reverse_path,
+    sockets,
     tcprst,
+    upgrade,
 )
+from anycastd.datapath.flow_table import Pace
 from anycastd.datapath.interface import Listener, Role
-from anycastd.datapath.ledger import Ledger
-from anycastd.datapath.libbpf import TCX_EGRESS, TCX_INGRESS
-from anycastd.datapath.network import Network
+from anycastd.datapath.ledger import TRANSLATING, Ledger
+from anycastd.datapath.network import Network, forwards
 from anycastd.datapath.nfqueue import StrayQueue
+from anycastd.datapath.placement import Placement
 from anycastd.datapath.programs import Programs
 from anycastd.datapath.sender import Sender
 from anycastd.datapath.strays import StrayTaker
@@ -34,7 +33,15 @@ from anycastd.errors import Refusal, Unsupported
 
 log = logging.getLogger(__name__)
 
-_SYNCOOKIES = Path("/proc/sys/net/ipv4/tcp_syncookies")
+_PACE = Pace(probe_interval=900, trusts_conntrack=True)
+# Between two sweeps of the flow table: seconds, and times as long as the last one took.
+_LEAST_REST, _MOST_REST, _REST_BY_WORK = 2.0, 60.0, 20
+
+
+def _may_hide_connections(role: Role) -> bool:
+    """Whether some could be open that no lookup finds; see kernel/bpf/hidden.h."""
+    peers = {peer.address for peer in role.peers.values()}
+    return forwards() or sockets.has_other_clients(role.view.services, peers)
 
 
 class BpfDatapath:
@@ -58,22 +65,18 @@ class BpfDatapath:
         self._ledger = Ledger.read(running["ledger"]) if running else Ledger()
         self._has_new_identity = self._ledger.take_over(role)
 
-        load = functools.partial(
-            Programs, role, daemon_forwards=self._daemon_forwards, running=running
+        self._programs = Programs(
+            role,
+            daemon_forwards=self._daemon_forwards,
+            may_hide_connections=_may_hide_connections(role),
+            running=running,
         )
-        self._has_conntrack = conntrack.ensure_loaded()
-        try:
-            self._programs = load(has_conntrack=self._has_conntrack)
-        except Unsupported:
-            if not self._has_conntrack:
-                raise
-            # A kernel may have conntrack and yet not offer it to eBPF.
-            self._has_conntrack = False
-            self._programs = load(has_conntrack=False)
+        self._max_flows = role.config.max_flows
         self.xdp = XdpStage(self._programs.xdp, role.node.xdp)
         self._changing = threading.Lock()  # the host, and so the ledger
         self._counters: Counter[str] = predecessor._counters if predecessor else Counter()
-        self._counters["firewall_repairs"] += 0  # a thread must not add a key
+        self._counters.update(firewall_repairs=0, hook_repairs=0)  # a thread must not add a key
+        self._placement = Placement(self._programs, self._counters)
         self.tables, self.rows = self._programs.tables, self._programs.rows
         self.wire = Sender(role, self._counters)
         self._taker = StrayTaker(self.wire, self._counters)
@@ -91,56 +94,51 @@ class BpfDatapath:
             # Adopted hooks carry live connections, and work whether old or new.
             if not self._adopting:
                 removal.undo(self._ledger)
+                hooks.detach_all()
             raise
         if self._adopting and self._is_first:
             log.info("Took over the hooks that were on.")
         self._adopting, self._is_first = True, False  # for when a failed reload comes back here
         if self._has_new_identity:
             log.warning(Ledger.NEW_IDENTITY)
-        if not self._has_conntrack:
+        if self._max_flows > (capacity := self._programs.flow_table.capacity):
             log.warning(
-                "eBPF cannot reach conntrack on this kernel, so connections that a firewall "
-                "tracks will not be homed."
+                "The flow table that is in use has room for %d connections, and cannot grow to "
+                "max_flows. That takes `anycastd teardown --wait`, or a reboot.",
+                capacity,
             )
-        if _SYNCOOKIES.read_text().strip() == "0":
-            log.warning("No connection can be homed until net.ipv4.tcp_syncookies is set to 1.")
 
     def _install(self, network: Network) -> None:
         ledger = self._ledger
         try:
             firewall.add_rules(self._queued_families, ledger)
-            is_strict = self._has_conntrack and not self._observes and conntrack.is_strict()
-            ledger.made_conntrack_liberal |= is_strict
+            ledger.stop_reaper()
+            ledger.format = TRANSLATING
             ledger.write(self._programs.ledger)
             self.xdp.install(network)
-            self.follow(network)
-            # Only now can the ledger outlive us. Until this is set, tracked flows go unhomed.
-            if is_strict:
-                conntrack.make_liberal()
+            self._follow_routes(network)
+            self._placement.install(network.interfaces)
+            self.xdp.follow(network)
+            upgrade.restore_conntrack(ledger)
             firewall.remove_rules(ledger, keep=self._queued_families)
         finally:
             ledger.write(self._programs.ledger)
 
     def follow(self, network: Network) -> None:
+        self._follow_routes(network)
+        self._placement.follow(network.interfaces)
+        self.xdp.follow(network)
+
+    def _follow_routes(self, network: Network) -> None:
         self.wire.follow(network)
         self._programs.follow(network, filters_reverse_path=self._allow_for_rp_filter(network))
-        # Not one that is down and has never been hooked: it may be bound for a container.
-        wanted = {
-            index
-            for index, interface in network.interfaces.items()
-            if interface.hookable and (interface.up or hooks.ours(index, TCX_INGRESS))
-        }
-        # No SYN-ACK may be folded before every way in can finish its handshake.
-        for hook in (TCX_INGRESS, TCX_EGRESS):
-            hooks.attach(self._programs.by_hook[hook], hook, wanted)
-        for hook in (TCX_EGRESS, TCX_INGRESS):
-            hooks.detach(hook, network.interfaces.keys() - wanted)
-        self.xdp.follow(network)
 
     async def serve(self, listener: Listener) -> None:
         self._taker.listener = listener
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.tables.serve_events, listener)
+            nursery.start_soon(self._placement.watch)
+            nursery.start_soon(self._sweep)
             nursery.start_soon(firewall.watch, self._queued_families, self._restore_rules)
             nursery.start_soon(
                 firewall.watch_for_diversion,
@@ -148,11 +146,33 @@ class BpfDatapath:
             )
             await self._queue.serve(self._taker.take_queued)
 
-    def hooked_interfaces(self) -> list[str]:
-        return [name for index, name in socket.if_nameindex() if hooks.is_hooked(index)]
+    async def _sweep(self) -> None:
+        table, took = self._programs.flow_table, 0.0
+        while True:
+            await trio.sleep(min(max(_LEAST_REST, _REST_BY_WORK * took), _MOST_REST))
+            began = trio.current_time()
+            try:
+                await trio.to_thread.run_sync(table.sweep, self._placement.interfaces, _PACE)
+            except OSError as error:
+                log.warning("Could not sweep the flow table, and will try again: %s", error)
+            took = trio.current_time() - began
 
-    def relayed(self) -> list[tuple[Address, int]]:
-        return self._programs.relayed()
+    def hooked_interfaces(self) -> list[str]:
+        """A bridge or a bond stands for its ports."""
+        ports = {index for index, each in self._placement.interfaces.items() if each.master}
+        return [name for i, name in socket.if_nameindex() if i not in ports and hooks.is_hooked(i)]
+
+    def report(self) -> dict[str, Any]:
+        table = self._programs.flow_table
+        entries, half_open = table.usage()
+        most = min(self._max_flows, table.capacity)
+        return {
+            "flow_table": {"entries": entries, "half_open": half_open, "max_flows": most},
+            "unhomed_interfaces": [
+                {"name": name, "problem": problem}
+                for name, problem in self._placement.problems.items()
+            ],
+        }
 
     def counters(self) -> dict[str, int]:
         total = Counter(self._programs.counters())

@@ -19,8 +19,8 @@ class Changes:
 
     @classmethod
     def of_interfaces(cls) -> Self:
-        """RTMGRP_*: links, each family's addresses, and IPv4's sysctls."""
-        return cls(socket.NETLINK_ROUTE, 0x1 | 0x10 | 0x100 | 1 << 23)
+        """RTMGRP_*: links, tc, each family's addresses, and IPv4's sysctls."""
+        return cls(socket.NETLINK_ROUTE, 0x1 | 0x8 | 0x10 | 0x100 | 1 << 23)
 
     @classmethod
     def of_routes(cls) -> Self:

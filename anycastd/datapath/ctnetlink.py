@@ -19,7 +19,6 @@ _TCP, _TCP_STATE, _TCP_FLAGS_ORIGINAL, _TCP_FLAGS_REPLY = 1, 1, 4, 5
 _ENDED = (b"\x07", b"\x08")  # TIME_WAIT and CLOSE
 _BE_LIBERAL = b"\x08\x08"  # the flags, and their mask
 _ANSWERED_THROUGH_DNAT = (1 << 1 | 1 << 5).to_bytes(4)
-_NAT_HAS_LOOKED = (1 << 7).to_bytes(4)
 
 
 def make_entries_liberal() -> None:
@@ -41,12 +40,6 @@ def translated_connections() -> Iterator[Ends]:
         client, service = map(ip_address, unpack(sent[_ADDRESSES]).values())
         _, client_port, port = map(int.from_bytes, unpack(sent[_PORTS]).values())
         yield Ends(client, client_port, service, port)
-
-
-def shows_nat() -> bool:
-    """Whether NAT has looked at any connection that is tracked now."""
-    wanted = pack(_STATUS, _NAT_HAS_LOOKED) + pack(_STATUS_MASK, _NAT_HAS_LOOKED)
-    return any(_entries(wanted))
 
 
 def _entries(selection: bytes) -> Iterator[bytes]:

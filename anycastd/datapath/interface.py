@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from anycastd.config import Config, Node, Site
-from anycastd.core import geneve, gre, tunnel
+from anycastd.core import geneve, gre, origin, tunnel
 from anycastd.core.decision import View
 from anycastd.core.flows import Stray
 from anycastd.core.kernel import Tables, Wire
 from anycastd.core.peers import Contact
 from anycastd.core.ranges import SLOT_COUNTS
-from anycastd.core.services import Address, ServiceTable
+from anycastd.core.services import ServiceTable
 from anycastd.datapath.network import Network
 
 if TYPE_CHECKING:
@@ -82,9 +82,9 @@ class Role:
 
     @cached_property
     def view(self) -> View:
-        return View(
-            self.config.plan, ServiceTable(self.config.services), self.peers, self.node.slot
-        )
+        services = ServiceTable(self.config.services)
+        key = origin.derive_key(self.config.secrets[0])
+        return View(self.config.plan, services, self.peers, self.node.slot, key)
 
     @property
     def tunnel_family(self) -> int:
@@ -126,9 +126,11 @@ class Way(NamedTuple):
     """What the hooks have decided for a stray that they hand over. By default, to ask."""
 
     slot: int | None = None  # to send it to
-    is_translated: bool = False  # NAT answers for its port
+    is_for_stack: bool = False  # this and the last two: see Stray
     is_copy: bool = False  # it goes as an offer, and without a slot to all peers
     story: int = 0  # inside a site
+    ifindex: int = 0
+    is_returned: bool = False
 
 
 class Listener(Protocol):
@@ -172,7 +174,7 @@ class Datapath(Protocol):
 
     def hooked_interfaces(self) -> list[str]: ...
 
-    def relayed(self) -> list[tuple[Address, int]]:
-        """Service ports that the hooks leave alone, because NAT or a proxy answers for them."""
+    def report(self) -> dict[str, Any]:
+        """Its own fields of `status`."""
 
     def counters(self) -> dict[str, int]: ...

@@ -16,8 +16,9 @@ from anycastd.datapath.libbpf import Map
 from anycastd.errors import Refusal
 from anycastd.ops.process import Process
 
-# Of this record and of the maps that a new daemon adopts.
-FORMAT = 1
+# Formats of this record and of the maps that a new daemon adopts. The second has a flow table,
+# which a daemon that knows only the first must not take over.
+PLAIN, TRANSLATING = 1, 2
 
 
 @dataclass
@@ -27,12 +28,15 @@ class Ledger:
         "strays will be lost until all nodes agree."
     )
 
+    format: int = PLAIN
     # Of the last daemon: the hooks belong to a network namespace, which has room for only one.
     run_dir: str = ""
     process: list[int] = field(default_factory=list)
     identity: list[int] = field(default_factory=list)  # slots, slot and tunnel key
 
-    made_conntrack_liberal: bool = False
+    reaper: list[int] = field(default_factory=list)  # the process that `teardown` has left
+
+    made_conntrack_liberal: bool = False  # see upgrade.py
     made_loopback_forward: bool = False
     queue_rules: list[int] = field(default_factory=list)  # IP versions
     made_tables: list[int] = field(default_factory=list)  # likewise
@@ -47,7 +51,7 @@ class Ledger:
         if not encoded:  # another program has configured the module
             return cls()
         record = json.loads(encoded)
-        if record.pop("format") != FORMAT:
+        if record["format"] not in (PLAIN, TRANSLATING):
             raise Refusal(
                 "The hooks on this host are from a newer anycastd: "
                 "run that version's `anycastd teardown` first."
@@ -71,6 +75,11 @@ class Ledger:
     def living_daemon(self) -> Process | None:
         return daemon if self.process and (daemon := Process(*self.process)).is_alive else None
 
+    def stop_reaper(self) -> None:
+        if self.reaper:
+            Process(*self.reaper).stop(joins=False)
+        self.reaper = []
+
     def refuse_rival(self, daemon: Process) -> Refusal:
         return Refusal(
             f"An anycastd (pid {daemon.pid}) is running in this network namespace with "
@@ -78,7 +87,10 @@ class Ledger:
         )
 
     def encode(self) -> bytes:
-        return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}).encode()
+        record = dataclasses.asdict(self)
+        if self.format == PLAIN:
+            del record["reaper"]
+        return json.dumps(record).encode()
 
     def write(self, table: Map) -> None:
         table.put(0, self.encode().ljust(table.value_size, b"\0"))

@@ -7,7 +7,7 @@ import functools
 import logging
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any, Self
@@ -31,6 +31,7 @@ _RETURN_POINTERS = (
     "bpf_object__open_file",
     "bpf_object__find_map_by_name",
     "bpf_object__find_program_by_name",
+    "bpf_object__next_map",
     "btf__load_vmlinux_btf",
     "ring_buffer__new",
 )
@@ -107,6 +108,7 @@ def _library() -> ctypes.CDLL:
         ) from None
     for name in _RETURN_POINTERS:
         getattr(library, name).restype = c_void_p
+    library.bpf_map__name.restype = c_char_p
     library.libbpf_set_print(_LOG_MESSAGE)
     return library
 
@@ -284,18 +286,19 @@ class Program(_Descriptor):
         """Keeps a map that the program does not use for as long as the program lives."""
         call("bpf_prog_bind_map", self.fd, table.fd, None)
 
-    def run(self, times: int, ifindex: int) -> None:
-        """On an empty packet that seems to be on this interface, or on loopback if that is 0."""
+    def run(self, times: int, ifindex: int, frame: bytes = _EMPTY_PACKET) -> int:
+        """On a frame that seems to be on this interface, or on loopback if that is 0."""
         context = bytes(_CONTEXT_IFINDEX_AT) + bytes(c_uint32(ifindex))
         options = RunOptions(
             size=ctypes.sizeof(RunOptions),
-            data_in=_EMPTY_PACKET,
-            size_in=len(_EMPTY_PACKET),
+            data_in=frame,
+            size_in=len(frame),
             context_in=context,
             context_size_in=len(context),
             repeat=times,
         )
         call("bpf_prog_test_run_opts", self.fd, byref(options))
+        return int(options.verdict)
 
     def attach(self, ifindex: int, hook: int, replacing: Self | None) -> None:
         """Goes first (on a cgroup, last), or takes another's place between two packets."""
@@ -323,7 +326,21 @@ def _set_xdp(ifindex: int, fd: int, replacing: Program | None) -> None:
     call("bpf_xdp_attach", ifindex, fd, flags, byref(options))
 
 
+@functools.cache
+def has_tcx() -> bool:
+    try:
+        call("bpf_prog_query", 1, TCX_INGRESS, 0, byref(c_uint32()), None, byref(c_uint32()))
+    except OSError as error:
+        return error.errno != errno.EINVAL
+    return True
+
+
 def attached_programs(ifindex: int, hook: int) -> Iterator[Program]:
+    return programs_by_id(attached_ids(ifindex, hook))
+
+
+def attached_ids(ifindex: int, hook: int) -> list[int]:
+    """In the order in which they run."""
     ids, count = (c_uint32 * _MAX_PROGRAMS)(), c_uint32(_MAX_PROGRAMS)
     try:
         if hook == XDP:
@@ -334,9 +351,13 @@ def attached_programs(ifindex: int, hook: int) -> Iterator[Program]:
     except OSError as error:
         # The interface has gone, never had a program, or the kernel has no such hooks.
         if error.errno in (errno.ENODEV, errno.ENOENT, errno.EINVAL):
-            return
+            return []
         raise
-    for id_ in ids[: count.value]:
+    return ids[: count.value]
+
+
+def programs_by_id(ids: Iterable[int]) -> Iterator[Program]:
+    for id_ in ids:
         try:
             yield Program(call("bpf_prog_get_fd_by_id", c_uint32(id_)))
         except FileNotFoundError:
@@ -361,8 +382,14 @@ class ObjectFile:
     def preset(self, section: str, data: bytes) -> None:
         call("bpf_map__set_initial_value", self._map(section), data, c_size_t(len(data)))
 
-    def reuse(self, table: Map) -> None:
-        call("bpf_map__reuse_fd", self._map(table.name), table.fd)
+    def reuse(self, table: Map, name: str | None = None) -> None:
+        call("bpf_map__reuse_fd", self._map(name or table.name), table.fd)
+
+    def map_names(self) -> Iterator[str]:
+        each = None
+        while found := _library().bpf_object__next_map(self._object, each):
+            each = c_void_p(found)
+            yield _library().bpf_map__name(each).decode()
 
     def leave_out(self, name: str) -> None:
         call("bpf_program__set_autoload", self._program(name), False)

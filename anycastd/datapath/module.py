@@ -4,12 +4,11 @@ import errno
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import trio
 
 from anycastd.core.flows import read_observed
-from anycastd.core.services import Address
 from anycastd.datapath import gre_device, hooks, ipvs, removal, requirements, tcprst
 from anycastd.datapath.interface import Listener, Role
 from anycastd.datapath.ledger import Ledger
@@ -36,7 +35,7 @@ class ModuleDatapath:
 
     def __init__(self, role: Role, predecessor: "ModuleDatapath | None" = None) -> None:
         if role.config.sites:
-            raise Unsupported("The module knows no sites: use eBPF, with Linux 6.9 or newer.")
+            raise Unsupported("The module knows no sites: use eBPF.")
         if hooks.are_on():
             raise Unsupported("The eBPF hooks are on: run `anycastd teardown` first.")
         requirements.require_module()
@@ -87,7 +86,17 @@ class ModuleDatapath:
                 log.warning("%s was gone, and is back now.", gre_device.NAME)
             is_late = ipvs.may_balance(self._role.view.services)
             flags = self._flags | Flag.JUDGE_LATE * is_late | Flag.OBSERVE * self._role.observes
-            self._device.configure(describe(self._role, tunnel, mss, flags, self._ledger.encode()))
+            # A new namespace has no key for its origins until it is configured.
+            at_first = flags | Flag.NO_HOMING * (not self._adopting)
+            note = self._ledger.encode()
+            self._device.configure(describe(self._role, tunnel, mss, at_first, note))
+            if not self._device.set_origin_key(self._role.view.origin_key) and not self._applied:
+                log.warning(
+                    "The tcprst module that is loaded is too old to key its ranges, so its "
+                    "connections are rescued only by asking: run `anycastd install-module`, and "
+                    "reboot or load it anew."
+                )
+            self._device.set_flags(flags)
             self._applied = tunnel, mss
         gre_device.bring_up(tunnel)
         self._interfaces = [
@@ -113,9 +122,9 @@ class ModuleDatapath:
         """Netfilter's hooks are on every interface."""
         return [*self._interfaces, gre_device.NAME]
 
-    def relayed(self) -> list[tuple[Address, int]]:
-        """None: these hooks come after NAT and proxies, and can tell each segment by itself."""
-        return []
+    def report(self) -> dict[str, Any]:
+        """These hooks translate nothing, and need no place among other programs."""
+        return {"flow_table": None, "unhomed_interfaces": []}
 
     def counters(self) -> dict[str, int]:
         total = Counter(self._device.counters())

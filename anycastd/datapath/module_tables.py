@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from anycastd.core.flows import ack_number, whether_it_exists
+from anycastd.core.flows import Stray, ack_number, whether_it_exists
 from anycastd.datapath.tcprst import Device, Table
 
 _OPEN = 0
@@ -36,6 +36,9 @@ class ModuleTables:
 
     def learned(self) -> Iterator[Sequence[tuple[bytes, int]]]:
         return self._device.entries(Table.LEARNED)
+
+    def release(self, stray: Stray) -> bool:
+        return False
 
     def set_down(self, slots: Collection[int]) -> None:
         self._device.set_down(slots)

@@ -10,13 +10,16 @@ import socket
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Any
 
 from pyroute2 import IPRoute, NetlinkError
+from pyroute2.ethtool.ioctl import IoctlEthtool, NoSuchDevice, NotSupportedError
 
 from anycastd.core.services import Address
 
 SOCKET_FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}  # by IP version
+TLS_OFFLOAD = "tls-hw-tx-offload"
 
 _IFF_UP = 1
 _RTN_LOCAL = 2
@@ -30,11 +33,16 @@ _HOOKABLE_TYPES = {1, 512, 519, 768, 769, 776, 778, 823, 65534}
 class Interface:
     name: str
     up: bool
-    hookable: bool
+    hookable: bool  # it carries IP, and is no port of another device
     has_ipv4: bool  # an address
     has_xdp: bool = False  # anybody's program
     is_veth: bool = False
     mtu: int = 1500
+    carries_ip: bool = True  # with an Ethernet header or none
+    master: int = 0  # the index of the bridge or bond of which it is a port
+    bridge_mac: bytes = b""
+    leads_out: bool = False  # to another network namespace, as a container's veth does
+    offloads_tls: bool = False  # in sending, for which the device follows the sequence numbers
 
 
 @dataclass(frozen=True)
@@ -85,12 +93,28 @@ def survey(local: Address, peers: Iterable[Address]) -> Network:
         mtus = [min(links[index].get("IFLA_MTU"), 1500) for index in holders if index in links]
     numbered = {entry["index"] for entry in addresses[4]}
     return Network(
-        interfaces={index: _describe(link, index in numbered) for index, link in links.items()},
+        interfaces={index: _describe(links, index, index in numbered) for index in links},
         has_local_address=bool(holders),
         routes=routes,
         route_mtus=route_mtus,
         mtu=min(mtus, default=1500),
     )
+
+
+@netlink_errors_as_os_errors()
+def interfaces() -> dict[int, Interface]:
+    """As `survey` has them, but for their addresses."""
+    with IPRoute() as netlink:
+        links = {link["index"]: link for link in netlink.get_links()}
+    return {index: _describe(links, index, has_ipv4=False) for index in links}
+
+
+def forwards() -> bool:
+    """Whether any interface but loopback does."""
+    settings = Path("/proc/sys/net").glob("ipv[46]/conf/*/forwarding")
+    with contextlib.suppress(FileNotFoundError):
+        return any(int(each.read_text()) for each in settings if each.parent.name != "lo")
+    return True  # one has just gone
 
 
 @netlink_errors_as_os_errors()
@@ -138,15 +162,33 @@ def _has_xdp(link: Any) -> bool:
     return link.get(("IFLA_XDP", "IFLA_XDP_ATTACHED")) not in (None, 0)
 
 
-def _describe(link: Any, has_ipv4: bool) -> Interface:
-    # A port of a bridge or bond hands its packets to that device, where we meet those for the host.
-    is_port = link.get(("IFLA_LINKINFO", "IFLA_INFO_SLAVE_KIND")) not in (None, "vrf")
+def offloads_tls(name: str) -> bool:
+    with (
+        contextlib.suppress(NoSuchDevice, NotSupportedError),
+        contextlib.closing(IoctlEthtool(name)) as device,
+    ):
+        return any(on for feature, on, *_ in device.get_features() if feature == TLS_OFFLOAD)
+    return False
+
+
+def _describe(links: Mapping[int, Any], index: int, has_ipv4: bool) -> Interface:
+    link = links[index]
+    name, kind = link.get("IFLA_IFNAME"), link.get(("IFLA_LINKINFO", "IFLA_INFO_KIND"))
+    port_of = link.get(("IFLA_LINKINFO", "IFLA_INFO_SLAVE_KIND"))
+    master = link.get("IFLA_MASTER", 0) if port_of not in (None, "vrf") else 0
+    bridge = links.get(master) if port_of == "bridge" else None
+    carries_ip = link["ifi_type"] in _HOOKABLE_TYPES
     return Interface(
-        name=link.get("IFLA_IFNAME"),
+        name=name,
         up=bool(link["flags"] & _IFF_UP),
-        hookable=link["ifi_type"] in _HOOKABLE_TYPES and not is_port,
+        hookable=carries_ip and not master,
         has_ipv4=has_ipv4,
         has_xdp=_has_xdp(link),
-        is_veth=link.get(("IFLA_LINKINFO", "IFLA_INFO_KIND")) == "veth",
+        is_veth=kind == "veth",
         mtu=link.get("IFLA_MTU"),
+        carries_ip=carries_ip,
+        master=master,
+        bridge_mac=bytes.fromhex(bridge.get("IFLA_ADDRESS").replace(":", "")) if bridge else b"",
+        leads_out=link.get("IFLA_LINK_NETNSID") is not None,
+        offloads_tls=carries_ip and kind in (None, "bond") and offloads_tls(name),
     )

@@ -17,9 +17,10 @@ from anycastd.datapath import netlink
 from anycastd.datapath.batches import Inbox
 from anycastd.datapath.firewall import (
     MARK_COPY,
+    MARK_FOR_STACK,
     MARK_FORWARD,
     MARK_FORWARD_TO_SITE,
-    MARK_TRANSLATED,
+    MARK_RETURNED,
     QUEUE_NUMBER,
 )
 from anycastd.datapath.interface import Way
@@ -40,7 +41,7 @@ _NETLINK_NETFILTER, _SO_RCVBUFFORCE, _SOL_NETLINK, _NO_ENOBUFS = 12, 33, 270, 5
 
 # From linux/netfilter/nfnetlink_queue.h.
 _PACKET, _CONFIGURE, _VERDICT_UP_TO = 0x300, 0x302, 0x303
-_VERDICT, _MARK, _PAYLOAD = 2, 3, 10
+_VERDICT, _MARK, _INTERFACE, _PAYLOAD = 2, 3, 5, 10
 _COMMAND, _PARAMETERS, _MAX_LENGTH = 1, 2, 3
 _BIND, _COPY_PACKET, _DROP = 1, 2, 0
 
@@ -112,19 +113,21 @@ class MessageReader:
 
     def _learn(self, message: bytes) -> Way:
         attributes = netlink.unpack(message[_HEAD_AT:])
-        mark = int.from_bytes(attributes.get(_MARK, b""))
+        mark, ifindex = (int.from_bytes(attributes.get(each, b"")) for each in (_MARK, _INTERFACE))
         self._head_end = len(message) - len(attributes.get(_PAYLOAD, b"")) - 4
         if len(self._heads) >= _MAX_HEADS:  # while a capture runs, each has its own timestamp
             self._heads.clear()
-        way = self._heads[message[_HEAD_AT : self._head_end]] = _way_of(mark)
+        way = self._heads[message[_HEAD_AT : self._head_end]] = _way_of(mark, ifindex)
         return way
 
 
-def _way_of(mark: int) -> Way:
+def _way_of(mark: int, ifindex: int) -> Way:
     if mark & MARK_FORWARD_TO_SITE:
         return Way(mark & 0x7FF, story=mark >> 11 & 0xF)
     slot = mark & 0xFF if mark & MARK_FORWARD else None
-    return Way(slot, slot is None and bool(mark & MARK_TRANSLATED), bool(mark & MARK_COPY))
+    if slot is None and mark & MARK_FOR_STACK:
+        return Way(is_for_stack=True, ifindex=ifindex, is_returned=bool(mark & MARK_RETURNED))
+    return Way(slot, is_copy=bool(mark & MARK_COPY))
 
 
 def _bind() -> socket.socket:

@@ -1,22 +1,25 @@
 """Loads the eBPF programs and writes the tables of kernel/bpf/cluster.h."""
 
+import ctypes
 import errno
 import functools
 import operator
 import secrets
+import socket
 import struct
 from collections.abc import Mapping
-from ipaddress import ip_address
+from ctypes import c_bool, c_uint8, c_uint16, c_uint32, c_uint64
 from pathlib import Path
 
 from anycastd.core import tunnel
-from anycastd.core.services import Address, PortSet, Prefix, bitmap
-from anycastd.datapath import counters, libbpf, requirements, site_maps
+from anycastd.core.services import Address, PortSet, bitmap
+from anycastd.datapath import conntrack, counters, libbpf, requirements, site_maps
+from anycastd.datapath.flow_table import FlowTable
 from anycastd.datapath.interface import Role
 from anycastd.datapath.network import Network, namespace_cookie
 from anycastd.datapath.policy_maps import PolicyMaps
 from anycastd.datapath.tables import BpfTables
-from anycastd.errors import Refusal, Unsupported
+from anycastd.errors import Unsupported
 
 OBJECT_FILE = Path(__file__).with_name("hooks.bpf.o")
 TC_HOOKS = (libbpf.TCX_INGRESS, libbpf.TCX_EGRESS)
@@ -25,107 +28,196 @@ NAMES = {
     libbpf.TCX_EGRESS: "anycastd_out",
     libbpf.XDP: "anycastd_xdp",
 }
+HOLDER = "anycastd_hold"
 
 # What running hooks know of live connections. New programs carry on with these.
 _ADOPTED = (
     "announced",
-    "arriving",
-    "cookies_until",
+    "answered_ports",
+    "closed_flows",
     "counters",
-    "handshakes",
-    "just_closed",
+    "flow_usage",
+    "flows",
     "learned",
     "ledger",
-    "relayed",
     "secret",
     "syn_notes",
 )
 
+_LEAST_FLOWS = 1 << 20  # so that a reload can raise max_flows this far
 _MAX_LISTED = 8
 _LISTED_PREFIX = struct.Struct("=16s16sII")
 _STRANGER_KEY_BYTES = 40
-_SETTINGS = struct.Struct(
-    f"=Q32s16sI4s4sIIII2s?????BIIB?2x"
-    f"{_MAX_LISTED * _LISTED_PREFIX.size}s{_STRANGER_KEY_BYTES}s8192s"
-)
 _SERVICE_KEY = struct.Struct("=II16s")
-_SERVICE_END = struct.Struct("=16x16sH2sI")  # of a flow, with enum relay for the client's port
-_UNSEEN = 0
 _INDEX = struct.Struct("=I")
 _PEER = struct.Struct("=16sIIIB??x")
 _HOST = struct.Struct("=HHI")
 
 
-class Programs:
-    """The programs, in the kernel and configured but not attached."""
+def _bytes(count: int) -> type[ctypes.Array[c_uint8]]:
+    return c_uint8 * count
+
+
+class _Settings(ctypes.Structure):
+    _fields_ = (
+        ("namespace", c_uint64),
+        ("geneve_keys", _bytes(32)),
+        ("origin_key", _bytes(16)),
+        ("local", _bytes(16)),
+        ("tunnel_family", c_uint32),
+        ("gre_keys", c_uint32 * 2),
+        ("slot", c_uint32),
+        ("range_bits", c_uint32),
+        ("daemon_forwards", c_uint32),
+        ("has_conntrack", c_uint32),
+        ("max_flows", c_uint32),
+        ("may_hide_connections", c_uint32),
+        ("geneve_port", c_uint16),
+        ("sends_geneve", c_bool),
+        ("accepts_gre", c_bool),
+        ("accepts_geneve", c_bool),
+        ("observes", c_bool),
+        ("has_xdp", c_bool),
+        ("tunnel_overhead", c_uint8),
+        ("prefixes", c_uint32),
+        ("flood_rate", c_uint32),
+        ("any_policy", c_uint8),
+        ("mixes_policies", c_bool),
+        ("padding", c_uint16),
+        ("listed", _bytes(_MAX_LISTED * _LISTED_PREFIX.size)),
+        ("stranger_keys", _bytes(_STRANGER_KEY_BYTES)),
+        ("all_ports", _bytes(8192)),
+    )
+
+
+class Translator:
+    """The programs, in the kernel but not attached. As they are, they know no service and no peer,
+    and so only translate the connections in the flow table.
+    """
+
+    _may_use_conntrack = False
+
+    def __init__(self, running: Mapping[str, libbpf.Map]) -> None:
+        if not OBJECT_FILE.exists():
+            raise Unsupported(f"{OBJECT_FILE} is missing: install anycast-tcp again.")
+        self._twins: dict[int, libbpf.Program] = {}
+        self._has_conntrack = self._may_use_conntrack and conntrack.ensure_loaded()
+        try:
+            self._load(running)
+        except Unsupported:
+            if not self._has_conntrack:
+                raise
+            # A kernel may have conntrack and yet not offer it to eBPF.
+            self._has_conntrack = False
+            self._load(running)
+
+    def twin(self, hook: int) -> libbpf.Program:
+        """The same program once more, with the same maps."""
+        if not self._twins:
+            with libbpf.ObjectFile(OBJECT_FILE) as file:
+                for name, table in self._maps.items():
+                    file.reuse(table, name)
+                file.leave_out(NAMES[libbpf.XDP])
+                file.load()
+                self._twins = self._fetch_hooks(file)
+        return self._twins[hook]
+
+    @property
+    def ids(self) -> set[int]:
+        return {each.id for each in (*self.by_hook.values(), *self._twins.values())}
+
+    def _load(self, running: Mapping[str, libbpf.Map]) -> None:
+        with libbpf.ObjectFile(OBJECT_FILE) as file:
+            self._shape(file, running)
+            file.preset(".data.former", _INDEX.pack("flows" in running))
+            for name in running.keys() & _ADOPTED:
+                file.reuse(running[name])
+            names = list(file.map_names())
+            load(file)
+            self._maps = {name: file.map(name) for name in names}
+            self.by_hook = self._fetch_hooks(file)
+            self.holder = self._holding(file.program(HOLDER))
+            self.flow_table = FlowTable(file)
+            self.ledger, self.interfaces = file.map("ledger"), file.map("interfaces")
+            self._fill(file, running)
+
+    def _fetch_hooks(self, file: libbpf.ObjectFile) -> dict[int, libbpf.Program]:
+        return {hook: self._holding(file.program(NAMES[hook])) for hook in TC_HOOKS}
+
+    def _holding(self, program: libbpf.Program) -> libbpf.Program:
+        """So that any one program leads the next daemon to all that it adopts."""
+        for name in _ADOPTED:
+            program.hold(self._maps[name])
+        return program
+
+    def _shape(self, file: libbpf.ObjectFile, running: Mapping[str, libbpf.Map]) -> None:
+        # The verifier also reads the code that no packet then reaches.
+        unused = {"range_bits": 28, "tunnel_family": 4, "tunnel_overhead": 28}
+        file.preset(".rodata.settings", bytes(_Settings(namespace=namespace_cookie(), **unused)))
+        file.resize("flows", _LEAST_FLOWS)
+        file.leave_out(NAMES[libbpf.XDP])
+
+    def _fill(self, file: libbpf.ObjectFile, running: Mapping[str, libbpf.Map]) -> None:
+        """After loading."""
+
+
+class Programs(Translator):
+    """The same, configured for a node."""
+
+    _may_use_conntrack = True
 
     def __init__(
         self,
         role: Role,
         *,
         daemon_forwards: bool = False,
-        has_conntrack: bool,
+        may_hide_connections: bool = False,
         running: Mapping[str, libbpf.Map],
     ) -> None:
         self._role = role
+        self._daemon_forwards, self._may_hide_connections = daemon_forwards, may_hide_connections
         self._has_xdp = bool(role.node.xdp) and not daemon_forwards and not role.observes
         self._policies = PolicyMaps(role.view.services)
-        ports_by_prefix = self._policies.sets_by_prefix
-        all_ports = functools.reduce(operator.or_, role.view.services.ports_by_prefix.values())
-        port_sets = {
-            ports: index
-            for index, ports in enumerate(
-                dict.fromkeys([PortSet(all_ports), *ports_by_prefix.values()])
+        by_prefix = self._policies.sets_by_prefix
+        self._all_ports = functools.reduce(
+            operator.or_, role.view.services.ports_by_prefix.values()
+        )
+        distinct = dict.fromkeys([PortSet(self._all_ports), *by_prefix.values()])
+        self._port_sets = {ports: index for index, ports in enumerate(distinct)}
+        self._sets = {prefix: self._port_sets[ports] for prefix, ports in by_prefix.items()}
+        super().__init__(running)
+
+    def _shape(self, file: libbpf.ObjectFile, running: Mapping[str, libbpf.Map]) -> None:
+        file.preset(".rodata.settings", self._settings())
+        file.resize("flows", max(self._role.config.max_flows, _LEAST_FLOWS))
+        file.resize("services", len(self._sets))
+        file.resize("port_sets", len(self._port_sets))
+        file.resize("peer_numbers", max(len(_senders(self._role)), 1))
+        self._policies.shape(file, self._port_sets, running)
+        site_maps.shape(file, self._role, self._port_sets, running)
+        if not self._has_xdp:
+            file.leave_out(NAMES[libbpf.XDP])
+
+    def _fill(self, file: libbpf.ObjectFile, running: Mapping[str, libbpf.Map]) -> None:
+        self.xdp = file.program(NAMES[libbpf.XDP]) if self._has_xdp else None
+        self.tables = BpfTables(file, self._role, self.flow_table)
+        self.rows = site_maps.DirectorTables(file)
+        self._counters = file.map("counters")
+        self._peers = file.map(".data.peers")
+        self._host = file.map(".data.host")
+        if not running:
+            file.map("secret").put(0, secrets.token_bytes(file.map("secret").value_size))
+        for each, index in self._port_sets.items():
+            file.map("port_sets").put(index, bitmap(each.ports))
+        self._policies.fill(file, self._port_sets)
+        for prefix, index in self._sets.items():
+            key = _SERVICE_KEY.pack(
+                32 + prefix.prefixlen, prefix.version, prefix.network_address.packed
             )
-        }
-        if not OBJECT_FILE.exists():
-            raise Unsupported(f"{OBJECT_FILE} is missing: install anycast-tcp again.")
-
-        if running and not running.keys() >= set(_ADOPTED):
-            raise Refusal("The hooks on this host are too old to take over: run teardown first.")
-
-        with libbpf.ObjectFile(OBJECT_FILE) as file:
-            sets = {prefix: port_sets[ports] for prefix, ports in ports_by_prefix.items()}
-            settings = self._settings(daemon_forwards, has_conntrack, sets, all_ports)
-            file.preset(".rodata.settings", settings)
-            file.resize("services", len(ports_by_prefix))
-            file.resize("port_sets", len(port_sets))
-            self._policies.shape(file, port_sets, running)
-            site_maps.shape(file, role, port_sets, running)
-            senders = _senders(role)
-            file.resize("peer_numbers", max(len(senders), 1))
-            for name in _ADOPTED if running else ():
-                file.reuse(running[name])
-            if not self._has_xdp:
-                file.leave_out(NAMES[libbpf.XDP])
-            load(file)
-            self.by_hook = {hook: file.program(NAMES[hook]) for hook in TC_HOOKS}
-            self.xdp = file.program(NAMES[libbpf.XDP]) if self._has_xdp else None
-            self.tables = BpfTables(file, role)
-            self.rows = site_maps.DirectorTables(file)
-            self.ledger = file.map("ledger")
-            self._counters = file.map("counters")
-            self._relayed = file.map("relayed")
-            self._peers = file.map(".data.peers")
-            self._host = file.map(".data.host")
-
-            if not running:
-                file.map("secret").put(0, secrets.token_bytes(file.map("secret").value_size))
-            for each, index in port_sets.items():
-                file.map("port_sets").put(index, bitmap(each.ports))
-            self._policies.fill(file, port_sets)
-            for prefix, index in sets.items():
-                key = _SERVICE_KEY.pack(
-                    32 + prefix.prefixlen, prefix.version, prefix.network_address.packed
-                )
-                file.map("services").put(key, _INDEX.pack(index))
-            site_maps.fill(file, role, port_sets)
-            for address, number in senders.items():
-                file.map("peer_numbers").put(_padded(address), _INDEX.pack(number))
-            # So that either program alone leads the next daemon to all of them.
-            for program in self.by_hook.values():
-                for name in _ADOPTED:
-                    program.hold(file.map(name))
+            file.map("services").put(key, _INDEX.pack(index))
+        site_maps.fill(file, self._role, self._port_sets)
+        for address, number in _senders(self._role).items():
+            file.map("peer_numbers").put(_padded(address), _INDEX.pack(number))
 
     def follow(self, network: Network, *, filters_reverse_path: bool = False) -> None:
         role, peers = self._role, bytearray(self._peers.value_size)
@@ -139,26 +231,13 @@ class Programs:
         self._host.put(0, _HOST.pack(*role.largest_mss(network), filters_reverse_path))
 
     def counters(self) -> dict[str, int]:
-        return {name: self._counters.sum_over_cpus(i) for i, name in enumerate(counters.BPF)}
+        return {name: self._counters.sum_over_cpus(i) for name, i in counters.BPF.items()}
 
     def queued(self) -> int:
-        return self._counters.sum_over_cpus(counters.BPF.index("queued"))
+        return self._counters.sum_over_cpus(counters.BPF["queued"])
 
-    def relayed(self) -> list[tuple[Address, int]]:
-        return [
-            (ip_address(address[: 4 if family == 4 else 16]), int.from_bytes(port))
-            for address, kind, port, family in map(_SERVICE_END.unpack, self._relayed.keys())
-            if kind == _UNSEEN
-        ]
-
-    def _settings(
-        self,
-        daemon_forwards: bool,
-        has_conntrack: bool,
-        port_sets: Mapping[Prefix, int],
-        all_ports: int,
-    ) -> bytes:
-        role = self._role
+    def _settings(self) -> bytes:
+        role, port_sets = self._role, self._sets
         listed = (
             _LISTED_PREFIX.pack(
                 prefix.network_address.packed,
@@ -168,31 +247,35 @@ class Programs:
             )
             for prefix in sorted(port_sets, key=lambda prefix: -prefix.prefixlen)[:_MAX_LISTED]
         )
-        return _SETTINGS.pack(
-            namespace_cookie(),
-            role.geneve_keys,
-            role.node.local_address.packed,
-            role.tunnel_family,
-            *(key.to_bytes(4) for key in role.gre_keys),
-            role.node.slot,
-            role.config.plan.range_bits,
-            daemon_forwards,
-            has_conntrack,
-            role.config.geneve_port.to_bytes(2),
-            role.config.encapsulation == "geneve",
-            "gre" in role.accepted,
-            "geneve" in role.accepted,
-            role.observes,
-            self._has_xdp,
-            tunnel.overhead([role.config.encapsulation], role.tunnel_family),
-            len(port_sets),
-            role.config.flood_rate,
-            self._policies.any_policy,
-            self._policies.is_mixed,
-            b"".join(listed),
-            secrets.token_bytes(_STRANGER_KEY_BYTES),
-            bitmap(all_ports),
+        settings = _Settings(
+            namespace=namespace_cookie(),
+            geneve_keys=tuple(role.geneve_keys),
+            origin_key=tuple(role.view.origin_key),
+            local=tuple(role.node.local_address.packed),
+            tunnel_family=role.tunnel_family,
+            gre_keys=tuple(map(socket.htonl, role.gre_keys)),
+            slot=role.node.slot,
+            range_bits=role.config.plan.range_bits,
+            daemon_forwards=self._daemon_forwards,
+            has_conntrack=self._has_conntrack,
+            max_flows=role.config.max_flows,
+            may_hide_connections=self._may_hide_connections,
+            geneve_port=socket.htons(role.config.geneve_port),
+            sends_geneve=role.config.encapsulation == "geneve",
+            accepts_gre="gre" in role.accepted,
+            accepts_geneve="geneve" in role.accepted,
+            observes=role.observes,
+            has_xdp=self._has_xdp,
+            tunnel_overhead=tunnel.overhead([role.config.encapsulation], role.tunnel_family),
+            prefixes=len(port_sets),
+            flood_rate=role.config.flood_rate,
+            any_policy=self._policies.any_policy,
+            mixes_policies=self._policies.is_mixed,
+            listed=tuple(b"".join(listed)),
+            stranger_keys=tuple(secrets.token_bytes(_STRANGER_KEY_BYTES)),
+            all_ports=tuple(bitmap(self._all_ports)),
         )
+        return bytes(settings)
 
 
 def _senders(role: Role) -> dict[Address, int]:

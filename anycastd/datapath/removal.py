@@ -1,41 +1,47 @@
 """Taking the hooks off, and undoing what came with them."""
 
 import time
-from collections.abc import Mapping
 from pathlib import Path
 
-from anycastd.core.flows import Ends
-from anycastd.core.services import has_port
-from anycastd.datapath import (
-    conntrack,
-    firewall,
-    gre_device,
-    hooks,
-    network,
-    reverse_path,
-    sockets,
-    tcprst,
-)
+from anycastd.datapath import firewall, gre_device, hooks, network, reverse_path, tcprst
 from anycastd.datapath.ledger import Ledger
-from anycastd.datapath.libbpf import TCX_EGRESS, TCX_INGRESS, XDP, Map
+from anycastd.datapath.leftover import Leftover
+from anycastd.datapath.libbpf import XDP
+from anycastd.errors import Unsupported
 
-# Two retransmissions of a SYN-ACK, after which even a deferred accept goes ahead, and a margin.
-_HANDSHAKE_PATIENCE = 5.0
 _COOKIE_PATIENCE = 1.0
-_POLL_INTERVAL = 0.02
-_COOKIE_EPOCH_SHIFT = 36
 
 
-def remove_hooks(run_dir: Path) -> bool:
-    """Returns whether there were any."""
-    if tcprst.is_configured():
+def remove_hooks(run_dir: Path, *, cuts: bool = False) -> int | None:
+    """Returns how many open connections need translation, or None if there were no hooks.
+
+    Those are left their translation, or else cut.
+    """
+    if had_module := tcprst.is_configured():
         _remove_module_hooks(run_dir)
-        return True
     # A daemon may have died between making the device and configuring the module.
-    had_device = gre_device.remove()
-    if tcprst.PATH.exists() and not hooks.are_on():  # such a host need not have libbpf
-        return had_device
-    return _remove_programs(run_dir) or had_device
+    had_module |= gre_device.remove()
+    try:
+        running = hooks.running_maps()
+    except Unsupported:
+        if not tcprst.PATH.exists():  # such a host need not have libbpf
+            raise
+        running = {}
+    if not running:
+        return 0 if had_module else None
+    ledger = Ledger.read(running["ledger"])
+    stop_daemon(ledger, run_dir)
+    ledger.stop_reaper()
+    hooks.detach(XDP, network.interfaces_with_xdp())
+    leftover = Leftover(running, ledger)
+    undo(ledger)
+    if (count := leftover.sweep()) and cuts:
+        leftover.cut()
+    if count and not cuts:
+        leftover.leave_to_reaper()
+    else:
+        hooks.detach_all()
+    return count
 
 
 def stop_daemon(ledger: Ledger, run_dir: Path) -> None:
@@ -61,43 +67,10 @@ def undo_module(device: tcprst.Device) -> None:
     device.clear()
 
 
-def _remove_programs(run_dir: Path) -> bool:
-    maps = hooks.running_maps()
-    if not maps:
-        return False
-    ledger = Ledger.read(maps["ledger"])
-    stop_daemon(ledger, run_dir)
-    # A client that has seen a folded ISN needs the ingress hook until its handshake is over.
-    hooks.detach(TCX_EGRESS, hooks.all_interfaces())
-    _await_handshakes(maps)
-    undo(ledger)
-    return True
-
-
 def undo(ledger: Ledger) -> None:
-    """The ingress hooks go last: they hold the ledger, so a failure leaves it for another try."""
+    """All but the tc hooks, which hold the ledger."""
     hooks.detach(XDP, network.interfaces_with_xdp())
-    hooks.detach(TCX_EGRESS, hooks.all_interfaces())
-    if ledger.made_conntrack_liberal and not conntrack.is_strict():
-        conntrack.make_strict()
     if ledger.made_loopback_forward:
         reverse_path.undo()
+        ledger.made_loopback_forward = False
     firewall.remove_rules(ledger)
-    hooks.detach(TCX_INGRESS, hooks.all_interfaces())
-
-
-def _await_handshakes(maps: Mapping[str, Map]) -> None:
-    deadline = time.monotonic() + _HANDSHAKE_PATIENCE
-    ports = maps["port_sets"].get(0)
-    pending = _half_open(ports)
-    cookies_until = memoryview(maps["cookies_until"].get(0)).cast("Q")[0]
-    if cookies_until and cookies_until >= time.monotonic_ns() >> _COOKIE_EPOCH_SHIFT:
-        time.sleep(_COOKIE_PATIENCE)  # a cookie leaves no state to wait on
-    while pending and time.monotonic() < deadline:
-        time.sleep(_POLL_INTERVAL)
-        pending &= _half_open(ports)
-
-
-def _half_open(ports: bytes) -> set[Ends]:
-    half_open = sockets.listing([sockets.State.SYN_RECEIVED])
-    return {each.ends for each in half_open if has_port(ports, each.ends.port)}

@@ -13,6 +13,7 @@ from anycastd.datapath import libbpf, tcprst
 from anycastd.errors import Refusal, Unsupported
 
 _CAPABILITIES = {"CAP_NET_ADMIN": 12, "CAP_NET_RAW": 13, "CAP_SYS_ADMIN": 21}
+_SINCE_6_1 = "bpf_mem_cache_alloc"  # with which a hash map takes memory only as it fills
 
 
 def require_privileges() -> None:
@@ -31,18 +32,14 @@ def not_permitted() -> Refusal:
 
 def require_kernel() -> None:
     try:
-        can_home = libbpf.kernel_has_function("bpf_sk_assign_tcp_reqsk")
+        is_recent = libbpf.kernel_has_function(_SINCE_6_1)
     except OSError:
         raise Unsupported(
             "The kernel does not describe itself in /sys/kernel/btf/vmlinux: "
             "boot one built with CONFIG_DEBUG_INFO_BTF, as distributions' kernels are."
         ) from None
-    if not can_home:
-        raise Unsupported(
-            f"Linux {platform.release()} lacks bpf_sk_assign_tcp_reqsk: "
-            "boot Linux 6.9 or newer (on Ubuntu 24.04, apt install linux-generic-hwe-24.04), "
-            "or use the module."
-        )
+    if not is_recent:
+        raise Unsupported(f"Linux {platform.release()} is too old: boot Linux 6.1 or newer.")
 
 
 def require_timestamps(services: ServiceTable) -> None:

@@ -131,20 +131,24 @@ class Sender:
         return pieces
 
     def _send_to_client(self, packet: bytes) -> str | None:
-        # Routing does not read our header, and a host may route by the service's address.
-        if (family := packet[0] >> 4) == 4:
-            source = (socket.IPPROTO_IP, _IP_PKTINFO, struct.pack("4x4s4x", packet[12:16]))
-            client = socket.inet_ntop(socket.AF_INET, packet[16:20])
-        else:
-            source = (socket.IPPROTO_IPV6, socket.IPV6_PKTINFO, struct.pack("16s4x", packet[8:24]))
-            client = socket.inet_ntop(socket.AF_INET6, packet[24:40])
-        if family not in self._to_clients:  # queued by the hooks that we replaced
+        if (family := packet[0] >> 4) not in self._to_clients:  # queued by hooks that we replaced
             return "dropped_no_route"
         try:
-            self._to_clients[family].sendmsg([packet], [source], 0, (client, 0))
+            send_from_source(self._to_clients[family], packet)
         except OSError as error:
             return _counter_for(error)
         return None
+
+
+def send_from_source(through: socket.socket, packet: bytes) -> None:
+    """Routing does not read our header, and a host may route by the service's address."""
+    if packet[0] >> 4 == 4:
+        source = (socket.IPPROTO_IP, _IP_PKTINFO, struct.pack("4x4s4x", packet[12:16]))
+        client = socket.inet_ntop(socket.AF_INET, packet[16:20])
+    else:
+        source = (socket.IPPROTO_IPV6, socket.IPV6_PKTINFO, struct.pack("16s4x", packet[8:24]))
+        client = socket.inet_ntop(socket.AF_INET6, packet[24:40])
+    through.sendmsg([packet], [source], 0, (client, 0))
 
 
 def _counter_for(error: OSError) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import socket
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from ipaddress import ip_address
 from typing import NamedTuple
 
@@ -16,7 +16,8 @@ _NETLINK_SOCK_DIAG, _BY_FAMILY = 4, 20
 _REQUEST = struct.Struct("=BBBxI48x")  # family, protocol, extensions, states
 _ANSWER = struct.Struct("=BB2x2s2s16s16sI8x16xI")  # and ports, addresses, interface, inode
 _WITH_INFO = 1 << 1
-_IPV6_ONLY, _SIGNATURES, _UPPER_LAYER = 11, 18, 19
+_IPV6_ONLY, _SIGNATURES = 11, 18
+_MOST_LOOKED_AT = 10_000
 
 
 class State(enum.IntEnum):
@@ -45,7 +46,6 @@ class Socket(NamedTuple):
     ifindex: int = 0  # that it is bound to
     # Known only of listeners.
     is_ipv6_only: bool = False
-    is_mptcp: bool = False
     is_signed: bool = False
 
 
@@ -72,6 +72,17 @@ def connections(services: ServiceTable, states: frozenset[State] = OPEN) -> Iter
             yield each
 
 
+def has_other_clients(services: ServiceTable, peers: Collection[Address]) -> bool:
+    """Whether anybody is connected to a port that NAT may be passing off as a service's."""
+    ports = {each.ends.port for each in listing([State.LISTEN])}
+    for count, (ends, *_) in enumerate(listing(OPEN)):
+        is_known = ends.client in peers or ends.client == ends.service or ends.client.is_loopback
+        is_known = is_known or services.covers(ends.service.packed, ends.port)
+        if count == _MOST_LOOKED_AT or (ends.port in ports and not is_known):
+            return True
+    return False
+
+
 def _with_translated(states: frozenset[State]) -> Iterator[Socket]:
     yield from listing(states)
     if conntrack.is_tracking():
@@ -92,7 +103,6 @@ def _read(answer: bytes) -> Socket:
         is_orphan=not inode,
         ifindex=ifindex,
         is_ipv6_only=any(more.get(_IPV6_ONLY, b"")),
-        is_mptcp=b"mptcp" in more.get(_UPPER_LAYER, b""),
         is_signed=_SIGNATURES in more,
     )
 

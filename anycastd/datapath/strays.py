@@ -33,7 +33,11 @@ class StrayTaker:
     def _take_one(self, packet: bytes, way: Way, *, may_be_cut: bool) -> None:
         if way.slot is None and not way.is_copy:
             stray = read_stray(packet, may_be_cut=may_be_cut)
-            self.listener.on_stray(stray._replace(is_translated=way.is_translated))
+            self.listener.on_stray(
+                stray._replace(
+                    is_for_stack=way.is_for_stack, ifindex=way.ifindex, is_returned=way.is_returned
+                )
+            )
             return
         if may_be_cut and parse_headers(packet).end > len(packet):
             packet += b"\0"  # which makes it too big for any tunnel

@@ -12,6 +12,7 @@ import trio
 from anycastd.core.flows import (
     FLOW_LENGTH,
     QUESTION_LENGTH,
+    Stray,
     ack_number,
     read_observed,
     whether_it_exists,
@@ -19,6 +20,7 @@ from anycastd.core.flows import (
 from anycastd.core.kernel import BATCH, Fit
 from anycastd.core.ranges import SLOT_COUNTS
 from anycastd.datapath import libbpf
+from anycastd.datapath.flow_table import FlowTable
 from anycastd.datapath.interface import Listener, Role
 
 log = logging.getLogger(__name__)
@@ -34,7 +36,8 @@ _NOBODY = -1
 
 
 class BpfTables:
-    def __init__(self, file: libbpf.ObjectFile, role: Role) -> None:
+    def __init__(self, file: libbpf.ObjectFile, role: Role, flow_table: FlowTable) -> None:
+        self._flow_table = flow_table
         # Where tunnelled segments arrive, which matters to a socket that is bound to a device.
         self.tunnel_interfaces: Collection[int] = ()
         # A director's own, by number, as the map `served` names them.
@@ -138,6 +141,10 @@ class BpfTables:
         numbers = {address: number for number, address in self._servers.items()}
         for flows, values in self._served.batches(BATCH) if self._served else ():
             yield [(f, numbers.get(values[16 * i :][:16], _NOBODY)) for i, f in enumerate(flows)]
+
+    def release(self, stray: Stray) -> bool:
+        self._flow_table.release(stray)
+        return True
 
     def set_down(self, slots: Collection[int]) -> None:
         down = bytearray(self._down.value_size)

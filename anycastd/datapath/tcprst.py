@@ -150,6 +150,7 @@ class Request(enum.IntEnum):
     DELETE = _request(0x79, takes=ctypes.sizeof(Batch))
     LIST = _request(0x7A, takes=ctypes.sizeof(Batch), gives=ctypes.sizeof(Batch))
     LOCATE = _request(0x7B, takes=ctypes.sizeof(Batch))
+    SET_ORIGIN_KEY = _request(0x7C, takes=16)
 
 
 def _buffer(content: bytes) -> ctypes.Array[c_char]:
@@ -186,6 +187,16 @@ class Device:
 
     def set_flags(self, flags: int) -> None:
         fcntl.ioctl(self.fd, Request.SET_FLAGS, c_uint32(flags))
+
+    def set_origin_key(self, key: bytes) -> bool:
+        """Returns whether the module that is loaded knows of origins."""
+        try:
+            fcntl.ioctl(self.fd, Request.SET_ORIGIN_KEY, key)
+        except OSError as error:
+            if error.errno != errno.ENOTTY:
+                raise
+            return False
+        return True
 
     def set_down(self, slots: Collection[int]) -> None:
         fcntl.ioctl(self.fd, Request.SET_DOWN, bytes(slot in slots for slot in range(MAX_SLOTS)))

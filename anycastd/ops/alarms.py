@@ -13,6 +13,9 @@ _QUIET = 60.0  # between two lines about one counter
 MEANINGS = {
     "announcements_refused": "The table of announced connections is full, so peers must ask",
     "learned_refused": "The table of learned connections is full, so this node must ask",
+    "unhomed_table_full": "The flow table is full, so new connections are not homed",
+    "unhomed_half_open": "Too many handshakes are half open, so new ones are not homed",
+    "hook_repairs": "Another program got ahead of the hooks or took them off; they are back",
     "events_lost": "Connections' events come too fast, and wait for the next sweep",
     "dropped_over_limit": "More strays need asking than the kernel lets through",
     "dropped_over_budget": "More strays need asking than the budget allows",

@@ -58,6 +58,13 @@ class _Snapshot(Collector):
         yield _gauge("route_state", "1 for the state that the route is in.", "prefix state", rows)
         rows = [(r["prefix"], bool(r["problem"])) for r in routes]
         yield _gauge("route_problem", "The route is not as wanted.", "prefix", rows)
+        if table := status["flow_table"]:
+            for name, field, meaning in (
+                ("flow_table_entries", "entries", "Connections in the flow table."),
+                ("flow_table_half_open", "half_open", "Those whose handshake has not ended."),
+                ("flow_table_max_flows", "max_flows", "The most that it takes."),
+            ):
+                yield _gauge(name, meaning, "", [(table[field],)])
         if pool := status["pool"]:
             rows = [(s["name"], s["healthy"]) for s in pool["servers"]]
             yield _gauge(

@@ -59,26 +59,12 @@ static __always_inline void report(const struct flow *flow, enum stage stage)
 		count(EVENTS_LOST);
 }
 
-/*
- * By bytes, not by where the sequence number lies: that would count every unhomed connection as past
- * the mark, and a long one as below it after each wrap. What the server has queued counts as sent.
- */
-static __always_inline bool is_past_high_water(struct tcp_sock *tcp)
-{
-	__u64 acked = tcp->bytes_acked;
-	__u32 unacked_from = tcp->snd_una;
-	__u32 isn = unacked_from - acked - 1;
-	__s32 queued = tcp->write_seq - unacked_from;
-
-	return queued >= 0 && (isn & start_window_mask()) + acked + queued >= high_water_mark();
-}
-
-/* For a segment that fits this connection. */
-static __always_inline bool needs_announcing(const struct segment *seg, struct tcp_sock *tcp)
+/* For a segment that fits a connection of ours. */
+static __always_inline bool needs_announcing(const struct segment *seg, bool is_past_high_water)
 {
 	if (names_us(seg))
 		return seg->is_named_late;
-	if (!is_past_high_water(tcp) || has_policy(&seg->flow, FLOODS))
+	if (!is_past_high_water || has_policy(&seg->flow, FLOODS))
 		return false;
 	if (has_policy(&seg->flow, ANNOUNCES_IF_SPLIT))
 		return seg->tunnelled || is_split(&seg->flow);
@@ -90,17 +76,17 @@ static __noinline void note_high_water(const struct flow *flow)
 {
 	__u32 stage = STAGE_OPEN;
 
-	if (bpf_map_lookup_elem(&announced, flow))
+	if (look_up_flow(&announced, flow))
 		return;
-	if (!bpf_map_update_elem(&announced, flow, &stage, BPF_NOEXIST))
+	if (!update_flow(&announced, flow, &stage, BPF_NOEXIST))
 		report(flow, STAGE_OPEN);
-	else if (!bpf_map_lookup_elem(&announced, flow))
+	else if (!look_up_flow(&announced, flow))
 		count(ANNOUNCEMENTS_REFUSED);
 }
 
 static __noinline void note_closing(const struct flow *flow)
 {
-	__u32 *stage = bpf_map_lookup_elem(&announced, flow);
+	__u32 *stage = look_up_flow(&announced, flow);
 
 	if (stage && __sync_lock_test_and_set(stage, STAGE_CLOSING) == STAGE_OPEN)
 		report(flow, STAGE_CLOSING);

@@ -66,9 +66,11 @@ static __always_inline long lengthen(struct __sk_buff *skb, const struct segment
 {
 	__u32 offset_at = seg->l4 + offsetof(struct tcp_header, data_offset);
 	__u32 length = seg->header_length;
+	__be16 word; /* with the flags, one of which accurate ECN keeps beside the length */
 
-	return bpf_skb_change_tail(skb, seg->end + more, 0) || cut_at(skb, seg, seg->end + more) ||
-	       replace16(skb, seg, offset_at, length << 10 | seg->flags, (length + more) << 10 | seg->flags) ||
+	return bpf_skb_change_tail(skb, seg->end + more, 0) || set_end(skb, seg, seg->end + more) ||
+	       bpf_skb_load_bytes(skb, offset_at, &word, sizeof(word)) ||
+	       replace16(skb, seg, offset_at, bpf_ntohs(word), bpf_ntohs(word) + (more << 10)) ||
 	       bpf_l4_csum_replace(skb, checksum_offset(seg), bpf_htons(length), bpf_htons(length + more),
 				   BPF_F_PSEUDO_HDR | 2);
 }
@@ -87,7 +89,7 @@ __noinline int answer_offer(struct __sk_buff *skb, const struct segment *synack,
 
 	if (!synack || payload_length(synack) || synack->end != skb->len)
 		return true;
-	hash = keyed_hash(synack, (__u32)(synack->ack - 1), FOR_SYN_NOTE);
+	hash = keyed_hash(synack, 0, FOR_SYN_NOTE);
 	if (!(offer = offer_place(hash)) || *offer != offer_tag(hash) ||
 	    bpf_skb_load_bytes(skb, synack->end - sizeof(last), &last, sizeof(last)))
 		return true;

@@ -14,7 +14,7 @@
 
 static __always_inline int checksum_state(struct __sk_buff *skb)
 {
-	return BPF_CORE_READ_BITFIELD(kernel_skb(skb), ip_summed);
+	return SKB_READ_BITFIELD(skb, ip_summed);
 }
 
 static __always_inline __u16 finish_checksum(__u32 sum)

@@ -36,6 +36,7 @@ struct port_set {
 struct settings {
 	__u64 namespace; /* the cookie of the network namespace that we serve */
 	__u64 geneve_keys[2][2]; /* we send with the first; both may be the same */
+	__u64 origin_key[2];
 	struct address local; /* the tunnel's end at this node */
 	__u32 tunnel_family;
 	__be32 gre_keys[2]; /* likewise */
@@ -43,6 +44,8 @@ struct settings {
 	__u32 range_bits; /* a home range has 1 << range_bits numbers */
 	__u32 daemon_forwards; /* we only choose the peer, and queue the stray */
 	__u32 has_conntrack; /* nf_conntrack's kfuncs exist */
+	__u32 max_flows;
+	__u32 may_hide_connections; /* see hidden.h */
 	__be16 geneve_port;
 	bool sends_geneve;
 	bool accepts_gre;
@@ -193,6 +196,13 @@ static __always_inline bool is_for_service(const struct segment *seg)
 	       has_service_address(&seg->flow);
 }
 
+static __always_inline __u32 *number_of_peer(const struct address *address)
+{
+	struct address key = *address; /* see flow_maps.h */
+
+	return bpf_map_lookup_elem(&peer_numbers, &key);
+}
+
 static __always_inline __u32 speaker_for(__u8 slot)
 {
 	return site.exists ? speakers[slot] : slot;
@@ -217,28 +227,7 @@ static __always_inline struct peer *peer_on(__u32 way)
 	return (way & ~(WAY_TOO_NARROW | WAY_AS_OFFER)) < MAX_PEERS ? reachable_peer(way) : NULL;
 }
 
-static __always_inline __u32 slot_of(__u32 number)
-{
-	return number >> settings.range_bits;
-}
-
 static __always_inline __u32 slot_count(void)
 {
 	return 1U << (32 - settings.range_bits);
-}
-
-static __always_inline __u32 high_water_mark(void)
-{
-	return 3U << (settings.range_bits - 2);
-}
-
-static __always_inline __u32 start_window_mask(void)
-{
-	return (1U << (settings.range_bits - 3)) - 1;
-}
-
-/* The number in our start window that has the same low bits. */
-static __always_inline __u32 fold(__u32 number)
-{
-	return settings.slot << settings.range_bits | (number & start_window_mask());
 }

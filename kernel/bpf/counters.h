@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * One counter for every way out. anycastd/datapath/counters.py has the same names in the same
- * order. A running node's counters are adopted by position, so only append.
+ * One counter for every way out. anycastd/datapath/counters.py has the same names and numbers.
+ * A running node's counters are adopted by number, so only append, and fill no gap.
  */
 #pragma once
 
@@ -26,25 +26,12 @@ enum counter {
 	DROPPED_TUNNEL_FOREIGN_DESTINATION,
 	DROPPED_NO_ROUTE,
 	DROPPED_KERNEL_ERROR,
-	DROPPED_ACCEPT_QUEUE_FULL,
-	DROPPED_DEFERRED_ACCEPT,
-	DROPPED_HANDSHAKE_EARLY,
+	DROPPED_HANDSHAKE_EARLY = 22,
 	HOMED,
 	HOMED_COOKIE,
-	UNHOMED_MPTCP,
-	UNHOMED_FAST_OPEN,
-	UNHOMED_SIGNED,
-	UNHOMED_OPTIONS,
-	UNHOMED_SYNCOOKIES_OFF,
-	UNHOMED_TRANSLATED,
-	UNHOMED_NAT,
-	UNHOMED_CONNTRACK,
-	UNHOMED_FIREWALL,
-	UNHOMED_SYN_UNSEEN,
-	HANDSHAKES_COMPLETED,
-	HANDSHAKES_HINDERED,
-	COOKIES_ACCEPTED,
-	MSS_CLAMPED,
+	UNHOMED_SIGNED = 27,
+	UNHOMED_SYN_UNSEEN = 34,
+	MSS_CLAMPED = 38,
 	HIGH_WATER_EVENTS,
 	CLOSE_EVENTS,
 	EVENTS_LOST,
@@ -66,6 +53,11 @@ enum counter {
 	SECOND_CHANCES,
 	DELIVERED_DATAGRAM,
 	DROPPED_NO_SERVER,
+	UNHOMED_TABLE_FULL,
+	UNHOMED_HALF_OPEN,
+	UNHOMED_INTERFACE,
+	UNHOMED_SMALL_DELTA,
+	LIVENESS_PROBES,
 };
 
 #include "counting.h"

@@ -48,7 +48,7 @@ __noinline int direct(struct __sk_buff *skb, struct segment *seg)
 	struct flow flow;
 	__u32 hash, row;
 
-	if (!seg)
+	if (!seg || !site.directs) /* Linux 6.1 verifies this even where nothing calls it */
 		return HOOK_NEXT;
 	if (!(is_udp = read_datagram(skb, seg, &flow)))
 		flow = seg->flow;

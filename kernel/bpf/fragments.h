@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cluster.h"
+#include "flow_maps.h"
 
 #define MAX_FRAGMENTERS 16384
 #define WAY_VALID_NS (30 * NS_PER_S)
@@ -35,9 +36,26 @@ static __noinline void note_first_fragment(const struct segment *seg, __u32 way)
 		bpf_map_delete_elem(&last_ways, &key);
 }
 
+/* Whether the address is another machine's, to which this host would route the packet. */
+static __noinline bool is_routed_on(struct __sk_buff *skb, const struct segment *seg)
+{
+	struct bpf_fib_lookup route = {
+		.family = seg->flow.family == IPV4 ? ADDRESS_FAMILY_IPV4 : ADDRESS_FAMILY_IPV6,
+		.l4_protocol = PROTOCOL_TCP,
+		.ifindex = skb->ifindex,
+	};
+	long result;
+
+	__builtin_memcpy(route.ipv6_src, &seg->flow.client, sizeof(route.ipv6_src));
+	__builtin_memcpy(route.ipv6_dst, &seg->flow.service, sizeof(route.ipv6_dst));
+	result = bpf_fib_lookup(skb, &route, sizeof(route), 0);
+	return result == BPF_FIB_LKUP_RET_SUCCESS || result == BPF_FIB_LKUP_RET_NO_NEIGH ||
+	       result == BPF_FIB_LKUP_RET_FRAG_NEEDED || result == BPF_FIB_LKUP_RET_UNSUPP_LWT;
+}
+
 static __always_inline __u32 way_of_later_fragment(const struct segment *seg)
 {
-	struct last_way *last = seg->tunnelled ? NULL : bpf_map_lookup_elem(&last_ways, &seg->flow);
+	struct last_way *last = seg->tunnelled ? NULL : look_up_flow(&last_ways, &seg->flow);
 
 	return last && !is_older(last->when, WAY_VALID_NS) ? last->way : WAY_LOCAL;
 }

@@ -10,6 +10,7 @@
 #include <bpf/bpf_endian.h>
 
 #define STRIDE 2654435761ULL /* a prime, so that it visits every flow */
+#define MAX_FLOWS 1000000
 
 char LICENSE[] SEC("license") = "GPL";
 
@@ -21,7 +22,16 @@ struct {
 	__u32 flows; /* each run gets the next of so many clients */
 	__u32 runs;
 	__u32 ethertype;
+	__u32 ack_at;
 } trial SEC(".data.trial");
+
+/* For each run, since each flow's ranges have their own origin. */
+struct {
+	__uint(type, BPF_MAP_TYPE_ARRAY);
+	__uint(max_entries, 1);
+	__uint(key_size, sizeof(__u32));
+	__uint(value_size, MAX_FLOWS * sizeof(__be32));
+} acks SEC(".maps");
 
 struct {
 	__uint(type, BPF_MAP_TYPE_PROG_ARRAY);
@@ -42,15 +52,28 @@ int tc_nothing(void)
 	return -1;
 }
 
+/* For the tests: ends a packet's way through the hook. */
+SEC("tc")
+int tc_pass(void)
+{
+	return 0;
+}
+
 SEC("tc")
 int restore(struct __sk_buff *skb)
 {
 	if (skb->len > trial.length)
 		bpf_skb_adjust_room(skb, -trial.overhead, BPF_ADJ_ROOM_MAC, 0);
 	if (trial.flows > 1) {
-		__be32 client = bpf_htonl(trial.first_client + trial.runs++ * STRIDE % trial.flows);
+		__u32 zero = 0;
+		__u64 run = trial.runs++ % trial.flows;
+		__be32 client = bpf_htonl(trial.first_client + run * STRIDE % trial.flows);
+		__be32 *numbers = bpf_map_lookup_elem(&acks, &zero);
 
 		bpf_skb_store_bytes(skb, trial.client_at, &client, sizeof(client), 0);
+		barrier_var(run);
+		if (numbers && run < MAX_FLOWS)
+			bpf_skb_store_bytes(skb, trial.ack_at, &numbers[run], sizeof(*numbers), 0);
 	}
 	bpf_tail_call(skb, &subject, 0);
 	return 2;

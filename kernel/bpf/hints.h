@@ -15,7 +15,8 @@ static __always_inline int deliver_syn(struct __sk_buff *skb, const struct segme
 	return deliver(DELIVERED_SYN);
 }
 
-static __always_inline __u32 way_by_hints(const struct segment *seg, __u32 announcer, bool may_be_homed)
+static __always_inline __u32 way_by_hints(const struct segment *seg, __u32 origin, __u32 announcer,
+					  bool may_be_homed)
 {
 	__u32 way;
 
@@ -23,7 +24,7 @@ static __always_inline __u32 way_by_hints(const struct segment *seg, __u32 annou
 		return way;
 	if (is_named(seg) && reachable_peer(way = speaker_for(seg->named)) && may_be_homed) /* line 5 */
 		return way;
-	if (has_ack_number(seg) && reachable_peer(way = speaker_for(slot_of(seg->ack))) && may_be_homed)
+	if (has_ack_number(seg) && reachable_peer(way = speaker_for(slot_at(seg->ack - origin))) && may_be_homed)
 		return way;
 	return WAY_ASK; /* line 6 */
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-only
 /*
- * The two tc hooks, the XDP stage, and a program that the daemon runs. The numbered lines are those
+ * The two tc hooks, the XDP stage, and the programs that the daemon runs. The numbered lines are those
  * of the decision table, which anycastd/core/decision.py states and the tests hold this program to.
  */
 #include "fit.h"
@@ -9,80 +9,72 @@
 #include "hints.h"
 #include "member.h"
 #include "reverse_path.h"
+#include "sweep.h"
 #include "synack.h"
 #include "xdp.h"
-
-#define VLAN_ID_MASK 0xfff
-#define RELEASED 0x80
 
 char LICENSE[] SEC("license") = "GPL";
 
 /* 0 for what is none of our business. */
 static __always_inline __u32 family_to_handle(struct __sk_buff *skb)
 {
-	/* We meet a VLAN's frames again on the VLAN's device. */
-	if (skb->vlan_present && skb->vlan_tci & VLAN_ID_MASK)
-		return 0;
-	/* A device that moves into a container takes its hooks along. */
-	if (kernel_net(skb)->net_cookie != settings.namespace)
-		return 0;
-	return family_of(skb->protocol);
-}
-
-/* No node has it, but NAT here may only have forgotten it. See `release_key` in flows.py. */
-static __noinline bool is_released(const struct segment *seg)
-{
-	struct flow key = seg->flow;
-
-	key.family |= RELEASED | (seg->ack & ~0xff);
-	return bpf_map_lookup_elem(&learned, &key);
+	return is_in_namespace(skb, settings.namespace) ? family_of(skb->protocol) : 0;
 }
 
 /* In place of asking. Where the hint has led here, a claim stands in for the flood. */
-static __always_inline __u32 way_of_copies(const struct segment *seg)
+static __always_inline __u32 way_of_copies(const struct segment *seg, __u32 origin)
 {
 	__u32 claimant;
 
 	if (!seg->tunnelled || !has_policy(&seg->flow, LEARNS) || has_policy(&seg->flow, UNHOMED) ||
-	    !has_ack_number(seg) || slot_of(seg->ack) != settings.slot)
+	    !has_ack_number(seg) || slot_at(seg->ack - origin) != settings.slot)
 		return WAY_COPY;
 	claimant = announcer_of(&seg->flow);
 	return peer_on(claimant) ? claimant | WAY_AS_OFFER : WAY_COPY;
 }
 
 /* For a segment that fits nothing here. */
-static __always_inline __u32 way_of_stray(const struct segment *seg, __u32 ifindex, bool is_stranger)
+__noinline __u32 way_of_stray(struct segment *seg, __u32 ifindex, int is_stranger)
 {
-	bool is_translated = is_relayed(&seg->flow, RELAY_TRACKED);
-	__u32 way = WAY_ASK;
+	__u32 way = WAY_ASK, origin;
+	bool may_be_hidden;
 
-	if (is_translated && is_released(seg))
-		return WAY_LOCAL;
+	if (!seg)
+		return WAY_ASK;
+	origin = origins_of(&seg->flow);
+	may_be_hidden = kind_of_port(&seg->flow) != PLAIN_PORT;
+	/* A connection on these ports has its own answer to a wrong number. */
+	seg->is_for_stack = may_be_hidden || !is_stranger;
 	if (!seg->tunnelled) { /* line 3 */
-		bool may_be_homed = !is_translated && !has_policy(&seg->flow, UNHOMED);
+		bool may_be_homed = !has_policy(&seg->flow, UNHOMED);
 
 		if (is_stranger && may_be_homed)
-			note_stranger(&seg->flow, ifindex);
+			note_stranger(&seg->flow, ifindex, origin);
 		/* A wrong peer could copy on only the first fragment. */
 		if (seg->fragment && has_policy(&seg->flow, FLOODS))
 			may_be_homed = false;
-		way = way_by_hints(seg, announcer_of(&seg->flow), may_be_homed);
+		way = way_by_hints(seg, origin, announcer_of(&seg->flow), may_be_homed);
+		if (way != WAY_ASK && (may_be_hidden || (!is_stranger && !has_policy(&seg->flow, FLOODS))))
+			note_forwarded(&seg->flow);
 	}
-	/* Only asking can release a connection that NAT has forgotten. */
-	return way == WAY_ASK && has_policy(&seg->flow, FLOODS) && !is_translated ? way_of_copies(seg) : way;
+	/* Only asking can find out that a hidden connection is this host's. */
+	if (way == WAY_ASK && has_policy(&seg->flow, FLOODS) && (!may_be_hidden || seg->tunnelled))
+		return way_of_copies(seg, origin);
+	return way;
 }
 
 /* WAY_ASK unless line 2 can be skipped. What may well be ours is never taken on trust. */
 static __always_inline __u32 way_of_known_stray(const struct segment *seg, __u32 ifindex)
 {
 	struct stranger_note note;
+	__u32 origin;
 
-	if (slot_of(seg->ack) == settings.slot || names_us(seg) || seg->tunnelled || seg->fragment)
+	if (names_us(seg) || seg->tunnelled || seg->fragment)
 		return WAY_ASK;
 	note = stranger_note_for(&seg->flow, ifindex);
-	return note.place->word == note.word ?
-		       way_by_hints(seg, noted_announcer_of(&seg->flow, note), true) :
-		       WAY_ASK;
+	if (!is_noted(note, &origin) || slot_at(seg->ack - origin) == settings.slot)
+		return WAY_ASK;
+	return way_by_hints(seg, origin, noted_announcer_of(&seg->flow, note), true);
 }
 
 /*
@@ -111,6 +103,8 @@ __noinline int divert(struct __sk_buff *skb, struct segment *seg, __u32 way)
 
 	if (!seg)
 		return HOOK_NEXT;
+	if (seg->offered && !settings.observes && seg->has_ports && was_forwarded(&seg->flow))
+		return queue_within_limit(skb, seg, MARK_ASK | MARK_FOR_STACK | MARK_RETURNED);
 	if (seg->offered)
 		return drop(DROPPED_OFFERED);
 	if (settings.observes)
@@ -122,8 +116,7 @@ __noinline int divert(struct __sk_buff *skb, struct segment *seg, __u32 way)
 	if (settings.any_policy & LEARNS && way & WAY_AS_OFFER)
 		return offer_to_peer(skb, seg, number);
 	if (!peer)
-		return queue_within_limit(
-			skb, seg, MARK_ASK | MARK_TRANSLATED * is_relayed(&seg->flow, RELAY_TRACKED));
+		return queue_within_limit(skb, seg, MARK_ASK | (seg->is_for_stack ? MARK_FOR_STACK : 0));
 	/* Before the queue, conntrack would hold a fragment until the others have come here too. */
 	if (settings.daemon_forwards && !seg->fragment)
 		return queue(skb, seg, mark_to_forward(seg, number));
@@ -165,7 +158,14 @@ static __always_inline int decide(struct __sk_buff *skb, struct segment *seg, __
 	*way = way_of_stray(seg, skb->ifindex, verdict == STRANGER);
 	if (seg->fragment && (peer = first_peer_on(*way)) && is_too_big_for(skb, seg, peer))
 		*way |= WAY_TOO_NARROW;
-	return *way == WAY_LOCAL ? deliver(DELIVERED_TRANSLATED) : GO_ON;
+	return GO_ON;
+}
+
+/* For a packet that is not ours to decide on. It may be of a connection in the table all the same. */
+static __always_inline int only_translate(struct __sk_buff *skb, const struct segment *seg)
+{
+	return seg->has_ports && !(seg->flags & TCP_SYN) && meet_table(skb, seg) == HOOK_DROP ? HOOK_DROP :
+											       HOOK_NEXT;
 }
 
 /* GO_ON for a sound packet of a service. */
@@ -194,7 +194,7 @@ static __always_inline bool is_plainly_foreign(struct __sk_buff *skb, __u32 fami
 	if (seg.protocol == PROTOCOL_UDP)
 		return (!settings.accepts_geneve || seg.flow.service_port != settings.geneve_port) &&
 		       !is_first_hops_port(seg.flow.service_port) && !is_udp_service(&seg.flow);
-	return !is_service_inlined(&seg.flow);
+	return !is_service_inlined(&seg.flow) && !has_former_services;
 }
 
 static __always_inline int repeat_forwarding(struct xdp_md *frame, __u32 family)
@@ -230,55 +230,57 @@ int anycastd_xdp(struct xdp_md *frame)
 	return XDP_PASS;
 }
 
+/* For a packet that is for this host. */
+static __always_inline int receive(struct __sk_buff *skb, struct segment *seg, int fault)
+{
+	__u32 way = WAY_LOCAL;
+	int verdict;
+
+	if (is_copy_on_lap(skb))
+		return fault ? drop_faulty(fault) : copy_from_slot_on(skb, seg, skb->tc_index);
+	if (is_for_tunnel(seg)) {
+		if ((verdict = receive_from_peer(skb, seg, fault)) != GO_ON)
+			return verdict;
+		if (seg->offered && has_policy(&seg->flow, LEARNS))
+			claim_if_ours(skb, seg);
+		if (!is_in_site() && (verdict = satisfy_rp_filter(skb, seg)) != GO_ON)
+			return verdict;
+		if (!is_in_site() && has_passed_prerouting(skb)) /* but only the outer packet has */
+			return try_later(skb, seg, DROPPED_KERNEL_ERROR);
+	} else {
+		verdict = screen(skb, seg, fault);
+		recall_lap(skb, seg);
+	}
+	if (is_in_site()) {
+		if (verdict == GO_ON)
+			verdict = meet_in_site(skb, seg);
+	} else {
+		if (verdict == GO_ON)
+			verdict = decide(skb, seg, &way);
+		if (seg->fragment && seg->has_ports && !seg->tunnelled)
+			note_first_fragment(seg, way);
+		if (verdict == GO_ON)
+			verdict = divert(skb, seg, way);
+	}
+	if (verdict == HOOK_NEXT && seg->has_ports && is_service_inlined(&seg->flow))
+		skb->tc_index = delivered_tag();
+	return verdict;
+}
+
 SEC("tc")
 int anycastd_in(struct __sk_buff *skb)
 {
-	__u32 family = family_to_handle(skb), way = WAY_LOCAL;
+	__u32 family = family_to_handle(skb);
 	struct segment seg;
-	int fault, verdict;
+	int fault;
 
-	if (!family || !is_for_host(skb) || (family == IPV4 ? is_plainly_foreign(skb, IPV4) : is_plainly_foreign(skb, IPV6)))
+	if (!family || (family == IPV4 ? is_plainly_foreign(skb, IPV4) : is_plainly_foreign(skb, IPV6)) ||
+	    skb->tc_index == delivered_tag())
 		return HOOK_NEXT;
 	fault = parse_received(skb, &seg, family, link_header_length(skb), skb->len);
-	if (is_copy_on_lap(skb))
-		return fault ? drop_faulty(fault) : copy_from_slot_on(skb, &seg, skb->tc_index);
-	if (is_for_tunnel(&seg)) {
-		verdict = receive_from_peer(skb, &seg, fault);
-		if (verdict == GO_ON && seg.offered && has_policy(&seg.flow, LEARNS))
-			claim_if_ours(skb, &seg);
-		if (verdict == GO_ON && !is_in_site())
-			verdict = satisfy_rp_filter(skb, &seg);
-		if (verdict != GO_ON)
-			return verdict;
-	} else {
-		verdict = screen(skb, &seg, fault);
-		recall_lap(skb, &seg);
-	}
-	if (is_in_site())
-		return verdict == GO_ON ? meet_in_site(skb, &seg) : verdict;
-	if (verdict == GO_ON)
-		verdict = decide(skb, &seg, &way);
-	if (seg.fragment && seg.has_ports && !seg.tunnelled)
-		note_first_fragment(&seg, way);
-	return verdict == GO_ON ? divert(skb, &seg, way) : verdict;
-}
-
-static __always_inline int send_reset(struct __sk_buff *skb, const struct segment *seg)
-{
-	if (answers_our_syn(seg))
-		return HOOK_DROP;
-	if (answers_straggler(seg) && !settings.observes)
-		return drop(DROPPED_NEEDLESS_RESET);
-	note_abort(skb, seg);
-	return HOOK_NEXT;
-}
-
-/* Of a connection's ordinary segments, only the first few interest us. */
-static __always_inline bool is_routine(struct __sk_buff *skb, const struct segment *seg)
-{
-	struct tcp_sock *sender;
-
-	return !(seg->flags & (TCP_SYN | TCP_RST)) && (!(sender = sender_of(skb)) || sender->bytes_acked);
+	if (is_for_host(skb) && !seg.stays && (!has_former_services || !seg.has_ports || is_service(&seg.flow)))
+		return receive(skb, &seg, fault);
+	return fault ? HOOK_NEXT : only_translate(skb, &seg);
 }
 
 static __always_inline bool is_plainly_routine(struct __sk_buff *skb, __u32 family)
@@ -290,7 +292,7 @@ static __always_inline bool is_plainly_routine(struct __sk_buff *skb, __u32 fami
 	if (seg.protocol == PROTOCOL_UDP)
 		return !settings.has_xdp || (seg.flow.service_port != settings.geneve_port &&
 					     !is_first_hops_port(seg.flow.service_port));
-	return is_routine(skb, &seg);
+	return !has_port(&settings.all_ports, seg.flow.client_port) && !has_former_services;
 }
 
 SEC("tc")
@@ -298,31 +300,62 @@ int anycastd_out(struct __sk_buff *skb)
 {
 	__u32 family = family_to_handle(skb);
 	struct segment seg;
+	int is_of_service;
 
 	if (!family || is_plainly_routine(skb, family) ||
 	    parse(skb, &seg, family, link_header_length(skb), skb->len))
 		return HOOK_NEXT;
 	if (settings.has_xdp && !seg.has_ports)
 		note_next_hop(skb, &seg);
-	if (!seg.has_ports || is_routine(skb, &seg))
+	if (!seg.has_ports)
 		return HOOK_NEXT;
 	reverse(&seg.flow);
-	if (!is_service(&seg.flow))
+	if (!(is_of_service = is_service_inlined(&seg.flow)) && !has_former_services)
 		return HOOK_NEXT;
+	if (!(seg.flags & TCP_SYN))
+		return send_segment(skb, &seg, is_of_service);
+	return seg.flags & TCP_ACK ? send_synack(skb, &seg, is_of_service) : HOOK_NEXT;
+}
 
-	if (seg.flags & TCP_RST)
-		return send_reset(skb, &seg);
-	if (seg.flags & TCP_SYN)
-		return seg.flags & TCP_ACK ? send_synack(skb, &seg) : HOOK_NEXT;
-	note_socket_speaks(&seg.flow);
-	forget_stranger(&seg.flow); /* noted in mid-swap, when it had no socket */
+/* On loopback, which outlasts every other interface and its qdisc. It only holds the tables. */
+SEC("tc")
+int anycastd_hold(void)
+{
 	return HOOK_NEXT;
 }
 
-/* Attached to nothing. */
+/* The others are attached to nothing: the daemon runs them, on frames of its own making. */
 SEC("tc")
 int anycastd_judge(struct __sk_buff *skb)
 {
 	judge_next(skb);
 	return HOOK_DROP;
+}
+
+SEC("tc")
+int anycastd_sweep(struct __sk_buff *skb)
+{
+	sweep_next(skb);
+	return HOOK_DROP;
+}
+
+static __always_inline bool parse_daemons(struct __sk_buff *skb, struct segment *seg)
+{
+	return !parse_received(skb, seg, family_of(skb->protocol), ETHERNET_LEN, skb->len) && seg->has_ports;
+}
+
+SEC("tc")
+int anycastd_probe(struct __sk_buff *skb)
+{
+	struct segment seg;
+
+	return parse_daemons(skb, &seg) && probe(skb, &seg);
+}
+
+SEC("tc")
+int anycastd_give(struct __sk_buff *skb)
+{
+	struct segment seg;
+
+	return parse_daemons(skb, &seg) ? release(skb, &seg) : HOOK_DROP;
 }

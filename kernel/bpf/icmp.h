@@ -50,12 +50,12 @@ __noinline int read_error(struct __sk_buff *skb, struct segment *seg)
 		return 0;
 	/* A flood of forged SYNs draws a flood of errors about their answers, which no owner needs. */
 	flags_at = quote.l4 + offsetof(struct tcp_header, flags);
-	if (flags_at < seg->end && !bpf_skb_load_bytes(skb, flags_at, &flags, sizeof(flags)) &&
-	    flags & (TCP_SYN | TCP_RST))
-		return 0;
+	seg->stays = flags_at < seg->end && !bpf_skb_load_bytes(skb, flags_at, &flags, sizeof(flags)) &&
+		     flags & (TCP_SYN | TCP_RST);
 	seg->flow.client = quote.flow.service;
 	seg->flow.client_port = tcp.destination;
 	seg->flow.service_port = tcp.source;
+	seg->seq = quote.l4 + offsetof(struct quoted_tcp, seq);
 	seg->ack = bpf_ntohl(tcp.seq);
 	seg->flags = TCP_ACK;
 	seg->has_ports = seg->is_error = true;

@@ -5,8 +5,7 @@
  */
 #pragma once
 
-#include "closed.h"
-#include "cookie.h"
+#include "fit.h"
 
 #define MAX_QUESTIONS 1024
 
@@ -17,10 +16,8 @@ struct question {
 	__u8 flags;
 	__u8 has_timestamp;
 	__u8 was_dropped; /* only to our own daemon, when it observes */
-	__u8 unused;
+	__u8 is_final; /* the asker has had it back, so only an owner may say yes: see hidden.h */
 };
-
-enum fit { FITS_NOTHING, FITS_NO_SOCKET, FITS_SOCKET };
 
 struct docket {
 	__u32 next;
@@ -35,66 +32,66 @@ struct {
 	__type(value, struct docket);
 } docket SEC(".maps");
 
-static __always_inline bool fits_swap(const struct segment *seg)
+static __always_inline enum fit fit_with_table(struct __sk_buff *skb, const struct segment *seg)
 {
-	struct handshake *handshake = bpf_map_lookup_elem(&handshakes, &seg->flow);
+	struct connection *conn = find_connection(&seg->flow);
 
-	return handshake && has_ack_number(seg) && seg->ack == handshake->isn + 1 &&
-	       handshake->swapped && !is_older(handshake->swapped, SWAP_VALID_NS);
+	if (!conn)
+		return FITS_NOTHING;
+	if (numbering_of_next(conn, seg))
+		return FITS_SOCKET;
+	if (!numbering_of(conn, seg))
+		return FITS_OTHER_NUMBERS;
+	if (conn->state > OPEN)
+		return has_ack_number(seg) || !is_idle_for(conn, JUST_CLOSED) ? FITS_NO_SOCKET : FITS_NOTHING;
+	if (conn->state == ON_TRIAL)
+		return FITS_NO_SOCKET;
+	if (!conn->opening.has_socket || has_socket(skb, &seg->flow))
+		return FITS_SOCKET;
+	/* It has gone, and the sweep has yet to find that out. */
+	return conn->was_reset && !is_idle_for(conn, JUST_CLOSED) ? FITS_NO_SOCKET : FITS_NOTHING;
 }
 
-static __always_inline bool fits_socket(const struct segment *seg, struct bpf_sock *sk)
+__noinline int fit_of(struct __sk_buff *skb, const struct segment *seg)
 {
-	struct tcp_request_sock *request;
-	struct numbers numbers;
+	enum fit by_table, by_socket;
 
-	if (sk->state != BPF_TCP_NEW_SYN_RECV)
-		return !read_socket(sk, &numbers) || fits(seg, &numbers);
-	request = bpf_skc_to_tcp_request_sock(sk);
-	if (!request) /* of MPTCP, whose requests start like TCP's */
-		request = kernel_cast(struct tcp_request_sock, sk);
-	return !has_ack_number(seg) || seg->ack == request->snt_isn + 1 ||
-	       seg->ack == fold(request->snt_isn) + 1;
+	if (!seg || !seg->has_ports)
+		return FITS_NOTHING;
+	if ((by_table = fit_with_table(skb, seg)) == FITS_SOCKET)
+		return FITS_SOCKET;
+	by_socket = fit_with_socket(skb, seg, false);
+	if (by_socket == FITS_SOCKET || by_socket == FITS_NO_SOCKET)
+		return by_socket;
+	if (by_table)
+		return by_table == FITS_NO_SOCKET ? FITS_NO_SOCKET : FITS_NOTHING;
+	return meet_translation(skb, seg) == SAME_CONNECTION ? FITS_SOCKET : FITS_NOTHING;
 }
 
 static __always_inline bool fits_connection(struct __sk_buff *skb, const struct segment *seg)
 {
-	struct bpf_sock *sk;
-	bool fits;
-
-	if (!seg->has_ports || !(sk = find_socket(skb, &seg->flow)))
-		return false;
-	fits = sk->state != BPF_TCP_LISTEN && fits_socket(seg, sk);
-	bpf_sk_release(sk);
-	return fits;
-}
-
-static __always_inline bool fits_cookie(const struct segment *seg, const struct question *question,
-					struct bpf_sock *listener)
-{
-	__u32 options = COOKIE_NO_TIMESTAMPS;
-
-	if (echoes_kernel_cookie(seg, listener))
-		return true;
-	if (!may_echo_our_cookie(seg))
-		return false;
-	if (question->has_timestamp)
-		options = options_in(unmask_echo(seg, bpf_ntohl(question->tsecr)), clock_bits(&seg->flow));
-	return check_cookie(seg, options) != GO_ON;
+	return fit_of(skb, seg) == FITS_SOCKET;
 }
 
 /* A question without an ACK number gets the one that its connection waits for. */
-static __always_inline void fill_in_ack(struct question *question, struct bpf_sock *sk)
+static __noinline void fill_in_ack(struct __sk_buff *skb, struct question *question)
 {
-	struct tcp_sock *tcp = bpf_skc_to_tcp_sock(sk);
+	struct connection *conn = look_up_flow(&flows, &question->flow);
+	struct tcp_sock *tcp;
+	struct bpf_sock *sk;
 
-	if (tcp && !question->flags) {
-		question->ack = bpf_htonl(tcp->snd_una);
+	if (conn && conn->state == OPEN) {
+		question->ack = bpf_htonl(conn->acked + conn->opening.delta);
 		question->flags = TCP_ACK;
+	} else if (!conn && (sk = find_socket(skb, &question->flow))) {
+		if (sk->state != BPF_TCP_LISTEN && (tcp = bpf_skc_to_tcp_sock(sk))) {
+			question->ack = bpf_htonl(tcp->snd_una);
+			question->flags = TCP_ACK;
+		}
+		bpf_sk_release(sk);
 	}
 }
 
-/* In the order of a connection's life, so that one that moves on meanwhile is not missed. */
 static __always_inline enum fit judge(struct __sk_buff *skb, struct question *question)
 {
 	struct segment seg = {
@@ -102,28 +99,17 @@ static __always_inline enum fit judge(struct __sk_buff *skb, struct question *qu
 		.seq = bpf_ntohl(question->seq),
 		.ack = bpf_ntohl(question->ack),
 		.flags = question->flags,
+		.has_ports = true,
 	};
-	enum fit fit = FITS_NOTHING;
-	struct bpf_sock *sk;
-	bool swapping;
+	enum fit fit;
 
 	if (!is_service(&seg.flow))
 		return FITS_NOTHING;
-	swapping = fits_swap(&seg);
-	sk = find_socket(skb, &seg.flow);
-	if (sk) {
-		if (sk->state != BPF_TCP_LISTEN) {
-			fit = fits_socket(&seg, sk) ? FITS_SOCKET : FITS_NOTHING;
-			fill_in_ack(question, sk);
-		} else if (fits_cookie(&seg, question, sk)) {
-			fit = FITS_NO_SOCKET;
-		}
-		bpf_sk_release(sk);
-	}
-	if (!fit && meet_translation(skb, &seg) == SAME_CONNECTION)
-		return FITS_SOCKET;
-	if (!fit && (swapping || fits_swap(&seg) || kinship_with_closed(&seg) > SAME_PORTS))
-		fit = FITS_NO_SOCKET;
+	fit = fit_of(skb, &seg);
+	if (fit == FITS_SOCKET && !seg.flags)
+		fill_in_ack(skb, question);
+	if (!fit && has_ack_number(&seg) && !question->is_final && was_forwarded(&seg.flow))
+		return FITS_NO_SOCKET;
 	return fit;
 }
 

@@ -21,34 +21,13 @@
 #define ADJ_ROOM_DECAP_IPV6 (1ULL << 8)
 #define FIB_LOOKUP_SKIP_NEIGH (1U << 2)
 
-#define NS_PER_US 1000ULL
 #define NS_PER_MS 1000000ULL
 #define NS_PER_S 1000000000ULL
 
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 
-struct netns_ipv4 {
-	__u8 sysctl_tcp_syncookies;
-	__u8 sysctl_tcp_ecn;
-	__u8 sysctl_tcp_synack_retries;
-};
-
-struct nf_tcp_net {
-	__u8 tcp_be_liberal;
-};
-
-struct nf_ip_net {
-	struct nf_tcp_net tcp;
-};
-
-struct netns_ct {
-	struct nf_ip_net nf_ct_proto;
-};
-
 struct net {
 	__u64 net_cookie;
-	struct netns_ipv4 ipv4;
-	struct netns_ct ct;
 };
 
 typedef struct {
@@ -57,52 +36,21 @@ typedef struct {
 
 struct net_device {
 	unsigned short type;
+	const unsigned char *dev_addr;
 	possible_net_t nd_net;
 };
 
 struct sk_buff {
 	struct net_device *dev;
-	struct sock *sk;
-	unsigned long _nfct;
 	__u8 active_extensions;
 	__u8 ip_summed : 2;
 	__u8 encapsulation : 1;
 };
 
-struct in6_addr {
-	__be32 words[4];
-};
-
 struct sock_common {
-	int skc_bound_dev_if;
-	__u16 skc_num;
 	__be16 skc_dport;
-	__be32 skc_rcv_saddr;
-	struct in6_addr skc_v6_rcv_saddr;
-	possible_net_t skc_net;
-	struct sock *skc_listener;
 	__u32 skc_tw_snd_nxt;
 	__u32 skc_tw_rcv_nxt;
-};
-
-struct inet_timewait_sock {
-	__u8 tw_substate;
-};
-
-struct sock {
-	struct sock_common __sk_common;
-	__u32 sk_ack_backlog;
-	__u32 sk_max_ack_backlog;
-	__u32 sk_mark;
-};
-
-struct request_sock_queue {
-	__u8 rskq_defer_accept;
-};
-
-struct inet_connection_sock {
-	struct request_sock_queue icsk_accept_queue;
-	__u8 icsk_syn_retries;
 };
 
 struct tcp_sock {
@@ -113,37 +61,10 @@ struct tcp_sock {
 	__u32 rcv_wnd;
 	__u64 bytes_acked;
 	__u64 bytes_received;
-	bool is_mptcp;
-	void *smc_hs_congested;
-};
-
-struct request_sock {
-	struct sock_common __req_common;
-	__u16 mss;
-	__u8 num_timeout : 7;
-	__u32 ts_recent;
-	struct saved_syn *saved_syn;
-};
-
-struct inet_request_sock {
-	struct request_sock req;
-	__u16 snd_wscale : 4, rcv_wscale : 4, tstamp_ok : 1, sack_ok : 1, wscale_ok : 1, ecn_ok : 1,
-		smc_ok : 1;
-	__u32 ir_mark;
 };
 
 struct tcp_request_sock {
-	struct inet_request_sock req;
-	__u64 snt_synack;
-	bool req_usec_ts;
-	bool accecn_ok;
-	__u32 rcv_isn;
 	__u32 snt_isn;
-	__u32 ts_off;
-};
-
-struct nf_conntrack_zone {
-	__u16 id;
 };
 
 struct ip_ct_tcp_state {
@@ -162,32 +83,17 @@ union nf_conntrack_proto {
 };
 
 struct nf_conn {
-	struct nf_conntrack_zone zone;
 	unsigned long status;
-	__u32 mark;
 	union nf_conntrack_proto proto;
 };
 
 #pragma clang attribute pop
 
-/* Relocated too: not every kernel has it. */
+/* Relocated too: not every kernel has them. */
 enum bpf_adj_room_flags___ours { BPF_F_ADJ_ROOM_DECAP_L4_UDP___ours };
+enum bpf_attach_type___ours { BPF_TCX_INGRESS___ours };
 
-/* Arguments of kfuncs: their layout is the kernel's interface, and is not relocated. */
-struct bpf_tcp_req_attrs {
-	__u32 rcv_tsval;
-	__u32 rcv_tsecr;
-	__u16 mss;
-	__u8 rcv_wscale;
-	__u8 snd_wscale;
-	__u8 ecn_ok;
-	__u8 wscale_ok;
-	__u8 sack_ok;
-	__u8 tstamp_ok;
-	__u8 usec_ts_ok;
-	__u8 reserved[3];
-};
-
+/* An argument of a kfunc: its layout is the kernel's interface, and is not relocated. */
 struct bpf_ct_opts {
 	__s32 netns_id;
 	__s32 error;
@@ -196,29 +102,16 @@ struct bpf_ct_opts {
 	__u8 reserved[2];
 };
 
-struct nf_conn___init {
-	struct nf_conn ct;
-};
-
-extern void *bpf_cast_to_kern_ctx(void *ctx) __ksym;
-extern void *bpf_rdonly_cast(const void *object, __u32 btf_id) __ksym;
-extern int bpf_sk_assign_tcp_reqsk(struct __sk_buff *skb, struct sock *listener,
-				   struct bpf_tcp_req_attrs *attrs, int size) __ksym;
+extern void *bpf_cast_to_kern_ctx(void *ctx) __ksym __weak;
 
 /* These live in nf_conntrack, which may be a module that is not loaded. */
 extern struct nf_conn *bpf_skb_ct_lookup(struct __sk_buff *skb, struct bpf_sock_tuple *tuple,
 					 __u32 tuple_size, struct bpf_ct_opts *opts,
 					 __u32 opts_size) __ksym __weak;
-extern struct nf_conn___init *bpf_skb_ct_alloc(struct __sk_buff *skb, struct bpf_sock_tuple *tuple,
-					       __u32 tuple_size, struct bpf_ct_opts *opts,
-					       __u32 opts_size) __ksym __weak;
-extern struct nf_conn *bpf_ct_insert_entry(struct nf_conn___init *entry) __ksym __weak;
-extern void bpf_ct_set_timeout(struct nf_conn___init *entry, __u32 ms) __ksym __weak;
-extern int bpf_ct_set_status(const struct nf_conn___init *entry, __u32 status) __ksym __weak;
-extern int bpf_ct_change_timeout(struct nf_conn *entry, __u32 ms) __ksym __weak;
 extern void bpf_ct_release(struct nf_conn *entry) __ksym __weak;
 
-#define kernel_cast(type, pointer) ((type *)bpf_rdonly_cast(pointer, bpf_core_type_id_kernel(type)))
+/* Linux 6.6, which brought tcx, or newer. The verifier takes out the code for the others. */
+#define IS_RECENT_KERNEL bpf_core_enum_value_exists(enum bpf_attach_type___ours, BPF_TCX_INGRESS___ours)
 
 /* Signed, because another CPU may have written a time that is later than our reading. */
 static __always_inline bool is_older(__u64 when, __s64 age_ns)
@@ -226,12 +119,18 @@ static __always_inline bool is_older(__u64 when, __s64 age_ns)
 	return (__s64)(bpf_ktime_get_ns() - when) > age_ns;
 }
 
-static __always_inline struct sk_buff *kernel_skb(struct __sk_buff *skb)
-{
-	return bpf_cast_to_kern_ctx(skb);
-}
+/* A field of the kernel's own sk_buff. An older kernel needs a helper's call for each step. */
+#define SKB_READ(skb, path, ...)                                                   \
+	(IS_RECENT_KERNEL ? ((struct sk_buff *)bpf_cast_to_kern_ctx(skb))->path : \
+			    BPF_CORE_READ((struct sk_buff *)(skb), __VA_ARGS__))
 
-static __always_inline struct net *kernel_net(struct __sk_buff *skb)
+#define SKB_READ_BITFIELD(skb, field)                                                             \
+	(IS_RECENT_KERNEL ? BPF_CORE_READ_BITFIELD((struct sk_buff *)bpf_cast_to_kern_ctx(skb), field) : \
+			    BPF_CORE_READ_BITFIELD_PROBED((struct sk_buff *)(skb), field))
+
+/* A device that moves into a container takes its tcx programs along, though not its tc filters. */
+static __always_inline bool is_in_namespace(struct __sk_buff *skb, __u64 cookie)
 {
-	return kernel_skb(skb)->dev->nd_net.net;
+	return !IS_RECENT_KERNEL ||
+	       ((struct sk_buff *)bpf_cast_to_kern_ctx(skb))->dev->nd_net.net->net_cookie == cookie;
 }

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Sending a copy of a segment round again: to the back of this CPU's input queue, so that it meets
- * the ingress hook after the stack has dealt with the original.
+ * Sending a packet round again, to meet the ingress hook as if it had just arrived, and what it
+ * carries from one meeting to the next.
  */
 #pragma once
 
@@ -13,13 +13,11 @@
 #define LAP_TAG_MASK 0xf000
 #define LAP_STORY_SHIFT 8 /* a site's */
 #define LAP_TUNNELLED 0x80
-#define LAP_AFTER_RESET 0x40 /* the copy of a swap */
-#define LAP_AFTER_SYN 0x20 /* the same, when the reset did not get through */
-#define LAP_OF_SWAP (LAP_AFTER_RESET | LAP_AFTER_SYN)
 #define LAP_OFFERED 0x10
 #define LAP_COUNT 0x0f
 #define MAX_LAPS 8
 #define COPY_TAG 0xad00 /* and the slot that it is for: see flood.h */
+#define DELIVERED_TAG 0xc000 /* and some bits of the namespace's cookie */
 
 static __always_inline __u32 lap_of(struct __sk_buff *skb)
 {
@@ -33,12 +31,20 @@ static __always_inline bool is_copy_on_lap(struct __sk_buff *skb)
 	return settings.any_policy & FLOODS && (skb->tc_index & ~0xff) == COPY_TAG;
 }
 
-/* A lap judges the MAC address again, and a bridge or a bond also takes those of its ports. */
-static __always_inline bool is_for_host(struct __sk_buff *skb)
+/*
+ * Spares a packet a second decision on a device that is stacked on the first. Another program may
+ * overwrite the tag, which costs time and a second count: translation does not depend on it.
+ */
+static __always_inline __u32 delivered_tag(void)
 {
-	if (skb->pkt_type == PACKET_OTHERHOST && (lap_of(skb) || is_copy_on_lap(skb)))
-		return !bpf_skb_change_type(skb, PACKET_HOST);
-	return skb->pkt_type == PACKET_HOST;
+	return DELIVERED_TAG | (settings.namespace & ~LAP_TAG_MASK & 0xffff);
+}
+
+/* br_netfilter leaves a note that the packet is to skip prerouting. A lap takes that off. */
+static __always_inline bool has_passed_prerouting(struct __sk_buff *skb)
+{
+	return bpf_core_field_exists(struct sk_buff, active_extensions) && !(lap_of(skb) & LAP_COUNT) &&
+	       SKB_READ(skb, active_extensions, active_extensions);
 }
 
 static __always_inline void tag_lap(struct __sk_buff *skb, const struct segment *seg, __u32 more)
@@ -55,19 +61,13 @@ static __always_inline void recall_lap(struct __sk_buff *skb, struct segment *se
 	seg->story = lap_of(skb) >> LAP_STORY_SHIFT;
 }
 
-/* Returns 0 if a copy is on its way. */
-__noinline int send_round(struct __sk_buff *skb, const struct segment *seg, __u32 more)
+/* Takes the counter of a failure. */
+__noinline int try_later(struct __sk_buff *skb, const struct segment *seg, enum counter otherwise)
 {
 	__u32 laps = (lap_of(skb) & LAP_COUNT) + 1;
 
 	if (!seg || laps > MAX_LAPS)
-		return -1;
-	tag_lap(skb, seg, more | laps);
-	return bpf_clone_redirect(skb, skb->ifindex, BPF_F_INGRESS);
-}
-
-static __always_inline int try_later(struct __sk_buff *skb, const struct segment *seg,
-				     enum counter otherwise)
-{
-	return send_round(skb, seg, 0) ? drop(otherwise) : HOOK_DROP;
+		return drop(otherwise);
+	tag_lap(skb, seg, laps);
+	return bpf_clone_redirect(skb, skb->ifindex, BPF_F_INGRESS) ? drop(otherwise) : HOOK_DROP;
 }

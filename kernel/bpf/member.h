@@ -31,9 +31,7 @@ static __always_inline int serve(struct __sk_buff *skb, struct segment *seg)
 	if (seg->flags & TCP_SYN)
 		return deliver_syn(skb, seg);
 	verdict = try_local(skb, seg);
-	if (verdict == MAYBE_EARLY) /* or another server's, which has the same start window */
-		seg->story |= NOT_TO_BE_RESET;
-	return verdict == STRANGER || verdict == MAYBE_EARLY ? GO_ON : verdict;
+	return verdict == STRANGER ? GO_ON : verdict;
 }
 
 static __always_inline int hand_back(struct __sk_buff *skb, struct segment *seg)
@@ -65,14 +63,14 @@ __noinline int pass_on(struct __sk_buff *skb, struct segment *seg)
 		return drop(DROPPED_NO_SERVER);
 	judge = last_judge(seg);
 	seg->story &= LASTING_STORY;
-	if (!(seg->story & TRIED_ANNOUNCER) && (announcer = bpf_map_lookup_elem(&served, &seg->flow)) &&
+	if (!(seg->story & TRIED_ANNOUNCER) && (announcer = look_up_flow(&served, &seg->flow)) &&
 	    (server = bpf_map_lookup_elem(&peer_numbers, announcer)) && *server != judge &&
 	    reachable_peer(*server)) {
 		seg->story |= TRIED_ANNOUNCER;
 		return send_on(skb, seg, *server);
 	}
 	if (!(seg->story & FROM_AFAR) &&
-	    (way = way_by_hints(seg, announcer_of(&seg->flow), true)) != WAY_ASK)
+	    (way = way_by_hints(seg, origins_of(&seg->flow), announcer_of(&seg->flow), true)) != WAY_ASK)
 		return send_on(skb, seg, way);
 	way = row_for(hash_for_row(&seg->flow, PROTOCOL_TCP, seg->fragment)).previous;
 	if (!(seg->story & TRIED_PREVIOUS) && way != judge && reachable_peer(way)) {
@@ -97,7 +95,7 @@ static __always_inline int meet_in_site(struct __sk_buff *skb, struct segment *s
 
 	if (seg->story & HANDED_BACK && !site.directs)
 		return drop(DROPPED_TUNNEL_STRANGER);
-	is_newcomer = !seg->tunnelled && !(lap_of(skb) & LAP_OF_SWAP);
+	is_newcomer = !seg->tunnelled;
 	if (seg->came_in && (!peers[number_in(seg->sender)].is_inside || is_offered_to_site(skb, seg))) {
 		is_newcomer = true;
 		seg->story = FROM_AFAR | (seg->offered ? NOT_TO_BE_RESET : 0);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "options.h"
+#include "origin.h"
 #include "policy.h"
 
 /* From here on, SACK blocks may have crowded our option out. The timestamp then stands in. */
@@ -22,10 +23,11 @@ __noinline int read_name(struct __sk_buff *skb, struct segment *seg)
 		seg->named = options.named - 1;
 	} else if (options.tsval_at && has_ack_number(seg) &&
 		   (!by_option || seg->header_length >= FULL_HEADER_LEN)) {
+		__u32 position = options.tsecr - clock_origin(origins_of(&seg->flow));
+
 		seg->is_named = true;
-		seg->named = slot_of(options.tsecr);
-		seg->is_named_late = !by_option && options.tsecr - ((__u32)seg->named << settings.range_bits) >=
-							   high_water_mark();
+		seg->named = slot_at(position);
+		seg->is_named_late = !by_option && position - range_start(seg->named) >= high_water_mark();
 	}
 	return 0;
 }

@@ -9,22 +9,24 @@
 #define OPTION_NOP 1
 #define OPTION_MSS 2
 #define OPTION_WINDOW_SCALE 3
-#define OPTION_SACK_PERMITTED 4
+#define OPTION_SACK 5
 #define OPTION_TIMESTAMPS 8
 #define OPTION_MD5 19
 #define OPTION_AO 29
 
 #define MAX_OPTIONS_LEN 40
+#define MAX_SACK_EDGES 8
+#define MAX_UNSCALED_WINDOW 65535U
 #define MAX_WINDOW_SCALE 14
 #define NO_WINDOW_SCALE 15
 
 struct options {
 	__u32 at, end; /* how far the walk has come, as offsets in the skb */
-	__u32 mss_at, tsval_at; /* where these values are; 0 if absent */
+	__u32 mss_at, tsval_at, sack_at; /* where these values are; 0 if absent */
 	__u32 tsval, tsecr;
 	__u16 mss;
 	__u8 window_scale;
-	bool sack;
+	__u8 sack_edges;
 	bool is_signed;
 	bool ends_with_scale;
 	__u8 ours_length; /* 0 if absent */
@@ -77,8 +79,9 @@ __noinline int parse_option(struct __sk_buff *skb, struct options *options)
 		options->tsval_at = at;
 		options->tsval = bpf_ntohl(value[0]);
 		options->tsecr = bpf_ntohl(value[1]);
-	} else if (head[0] == OPTION_SACK_PERMITTED) {
-		options->sack = true;
+	} else if (head[0] == OPTION_SACK) {
+		options->sack_at = at;
+		options->sack_edges = (head[1] - sizeof(head)) / sizeof(__be32);
 	} else if (head[0] == OPTION_MD5 || head[0] == OPTION_AO) {
 		options->is_signed = true;
 	} else if (head[0] == OPTION_EXPERIMENTAL && head[1] >= OFFER_LEN) {
@@ -100,10 +103,4 @@ __noinline int parse_options(struct __sk_buff *skb, const struct segment *seg,
 	for (int i = 0; i < MAX_OPTIONS_LEN && parse_option(skb, options); i++)
 		;
 	return 0;
-}
-
-/* What TCP assumes of a peer that names no MSS, and the least that the kfunc accepts. */
-static __always_inline __u16 least_mss(__u32 family)
-{
-	return family == IPV4 ? 536 : 1220;
 }

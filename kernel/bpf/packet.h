@@ -44,7 +44,6 @@
 #define TCP_SYN 0x02
 #define TCP_RST 0x04
 #define TCP_ACK 0x10
-#define TCP_ECE 0x40
 
 /* An IPv4 address is the first word; the rest is 0. */
 struct address {
@@ -106,7 +105,7 @@ enum fault { INTACT, TRUNCATED, MALFORMED };
 struct segment {
 	struct flow flow;
 	__u32 l3, l4, end; /* offsets in the skb: the IP header, its payload, past the last byte */
-	__u32 seq, ack;
+	__u32 seq, ack; /* of an error, `seq` is the offset of the number that it quotes */
 	__u16 window;
 	__u16 checksum;
 	__u8 header_length; /* TCP's */
@@ -116,8 +115,10 @@ struct segment {
 	bool is_later_fragment; /* of a segment */
 	bool has_ports;
 	bool is_error; /* see icmp.h */
+	bool stays; /* an error that is never passed on */
 	bool tunnelled;
 	bool offered; /* asked about or copied, and not to be passed on */
+	bool is_for_stack; /* a stray that the stack gets if no peer has it: see hidden.h */
 	bool is_named; /* see naming.h */
 	bool is_named_late; /* by a timestamp past the high-water mark */
 	__u8 named;
@@ -148,7 +149,7 @@ static __always_inline __u32 ip_header_length(__u32 family)
 /* The daemon hooks only devices that have an Ethernet header or none. */
 static __always_inline __u32 link_header_length(struct __sk_buff *skb)
 {
-	unsigned short type = kernel_skb(skb)->dev->type;
+	unsigned short type = SKB_READ(skb, dev->type, dev, type);
 
 	return type == DEVICE_ETHERNET || type == DEVICE_LOOPBACK ? ETHERNET_LEN : 0;
 }
@@ -245,16 +246,22 @@ static __always_inline enum fault parse_ipv4(struct __sk_buff *skb, struct segme
 	return seg->end > limit ? TRUNCATED : INTACT;
 }
 
+static __always_inline bool is_extension(__u8 next)
+{
+	return next == PROTOCOL_HOP_BY_HOP || next == PROTOCOL_ROUTING || next == PROTOCOL_FRAGMENT ||
+	       next == PROTOCOL_DESTINATION;
+}
+
 /* Leaves the protocol at PROTOCOL_NONE if the chain is cut, too long or not at its last stop. */
 static __always_inline void skip_extensions(struct __sk_buff *skb, struct segment *seg, __u8 next)
 {
-	for (int i = 0; next == PROTOCOL_HOP_BY_HOP || next == PROTOCOL_ROUTING ||
-			next == PROTOCOL_FRAGMENT || next == PROTOCOL_DESTINATION;
-	     i++) {
+#pragma unroll /* Linux 6.1 does not take the loop as clang lays it out */
+	for (int i = 0; i < MAX_EXTENSION_HEADERS; i++) {
 		struct ipv6_extension header;
 
-		if (i == MAX_EXTENSION_HEADERS || seg->l4 + 8 > seg->end ||
-		    bpf_skb_load_bytes(skb, seg->l4, &header, sizeof(header)))
+		if (!is_extension(next))
+			break;
+		if (seg->l4 + 8 > seg->end || bpf_skb_load_bytes(skb, seg->l4, &header, sizeof(header)))
 			return;
 		if (next == PROTOCOL_ROUTING && header.detail & bpf_htons(0xff))
 			return;
@@ -269,7 +276,7 @@ static __always_inline void skip_extensions(struct __sk_buff *skb, struct segmen
 		seg->l4 += (header.length + 1) * 8;
 		next = header.next_header;
 	}
-	if (seg->l4 <= seg->end)
+	if (seg->l4 <= seg->end && !is_extension(next))
 		seg->protocol = next;
 }
 

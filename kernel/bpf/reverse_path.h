@@ -15,15 +15,17 @@ __noinline int satisfy_rp_filter(struct __sk_buff *skb, const struct segment *se
 		.tot_len = 1, /* or the packet's own length is held against the MTU */
 		.ifindex = LOOPBACK_IFINDEX,
 	};
+	long result;
 
 	if (!seg || !host.filters_reverse_path || seg->flow.family != IPV4)
 		return GO_ON;
 	route.ipv4_src = seg->flow.service.words[0];
 	/* An error's sender is not the client. */
 	if (bpf_skb_load_bytes(skb, seg->l3 + offsetof(struct ipv4_header, source), &route.ipv4_dst,
-			       sizeof(route.ipv4_dst)) ||
-	    bpf_fib_lookup(skb, &route, sizeof(route), FIB_LOOKUP_SKIP_NEIGH) ||
-	    route.ifindex == skb->ifindex)
+			       sizeof(route.ipv4_dst)))
+		return GO_ON;
+	result = bpf_fib_lookup(skb, &route, sizeof(route), 0);
+	if ((result && result != BPF_FIB_LKUP_RET_NO_NEIGH) || route.ifindex == skb->ifindex)
 		return GO_ON;
 	if (ensure_ethernet_header(skb, seg->l3) || set_ethertype(skb, ETHERNET_LEN, IPV4))
 		return drop(DROPPED_KERNEL_ERROR);

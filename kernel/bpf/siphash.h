@@ -1,10 +1,10 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
-/* SipHash-2-4 (Aumasson and Bernstein) of a flow and nine more bytes. */
+/* SipHash-2-4 (Aumasson and Bernstein) of a flow. */
 #pragma once
 
 #include "packet.h"
 
-/* The daemon draws it at the first start; later starts adopt it, so cookies stay valid. */
+/* The daemon draws it at the first start; later starts adopt it, so notes stay valid. */
 struct secret {
 	__u64 key[2];
 	__u64 multiplier; /* for hashes that only spread */
@@ -18,7 +18,7 @@ struct {
 } secret SEC(".maps");
 
 /* Keeps the uses of the hash apart. */
-enum purpose { FOR_SYN_NOTE, FOR_COOKIE, FOR_TIMESTAMP, FOR_CLAIM };
+enum purpose { FOR_SYN_NOTE, FOR_CLAIM };
 
 static __always_inline __u64 rotate(__u64 word, int bits)
 {
@@ -48,12 +48,24 @@ static __always_inline void sip_absorb(__u64 v[4], __u64 word)
 	v[0] ^= word;
 }
 
+#define SIP_START(key0, key1)                                                                  \
+	{ 0x736f6d6570736575 ^ (key0), 0x646f72616e646f6d ^ (key1), 0x6c7967656e657261 ^ (key0), \
+	  0x7465646279746573 ^ (key1) }
+
+/* Takes the message's length, and its bytes past the last whole word. */
+static __always_inline __u64 sip_finish(__u64 v[4], __u64 length, __u64 rest)
+{
+	sip_absorb(v, length << 56 | rest);
+	v[2] ^= 0xff;
+	sip_rounds(v, 4);
+	return v[0] ^ v[1] ^ v[2] ^ v[3];
+}
+
 /* The message is 49 bytes, as they lie in the memory of a little-endian machine. */
 __noinline __u64 siphash(const struct flow *flow, __u64 detail, __u32 last_byte, __u64 key0,
 			 __u64 key1)
 {
-	__u64 v[4] = { 0x736f6d6570736575 ^ key0, 0x646f72616e646f6d ^ key1,
-		       0x6c7967656e657261 ^ key0, 0x7465646279746573 ^ key1 };
+	__u64 v[4] = SIP_START(key0, key1);
 
 	if (!flow)
 		return 0;
@@ -61,10 +73,7 @@ __noinline __u64 siphash(const struct flow *flow, __u64 detail, __u32 last_byte,
 	for (__u32 i = 0; i < sizeof(*flow) / 8; i++)
 		sip_absorb(v, ((const __u64 *)flow)[i]);
 	sip_absorb(v, detail);
-	sip_absorb(v, (__u64)(sizeof(*flow) + sizeof(detail) + 1) << 56 | (__u8)last_byte);
-	v[2] ^= 0xff;
-	sip_rounds(v, 4);
-	return v[0] ^ v[1] ^ v[2] ^ v[3];
+	return sip_finish(v, sizeof(*flow) + sizeof(detail) + 1, (__u8)last_byte);
 }
 
 /* Under this node's secret. */

@@ -7,7 +7,7 @@
 /* What a packet has been through inside a site. Bits are only ever set, so none can loop. */
 enum story {
 	FROM_AFAR = 1 << 0, /* it has come from another site, and goes to no third */
-	NOT_TO_BE_RESET = 1 << 1, /* it came as an offer, or may belong to a cookie: so nobody asks */
+	NOT_TO_BE_RESET = 1 << 1, /* it came as an offer, so nobody asks */
 	TRIED_ANNOUNCER = 1 << 2,
 	TRIED_PREVIOUS = 1 << 3,
 	HANDED_BACK = 1 << 4, /* by a server; only on that one hop */

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "packet.h"
+#include "flow_maps.h"
 
 /* The daemon sizes it. */
 struct {
@@ -17,7 +17,7 @@ struct {
 
 static __always_inline bool is_split(const struct flow *flow)
 {
-	return bpf_map_lookup_elem(&split, flow);
+	return look_up_flow(&split, flow);
 }
 
 static __noinline void note_split(const struct flow *flow)
@@ -25,11 +25,11 @@ static __noinline void note_split(const struct flow *flow)
 	bool flag = true;
 
 	if (!is_split(flow))
-		bpf_map_update_elem(&split, flow, &flag, BPF_NOEXIST);
+		update_flow(&split, flow, &flag, BPF_NOEXIST);
 }
 
 static __always_inline void forget_split(const struct flow *flow)
 {
 	if (is_split(flow))
-		bpf_map_delete_elem(&split, flow);
+		delete_flow(&split, flow);
 }

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
- * Notes of flows of which this host knows nothing at all: no socket, no recent close, no NAT and no
- * route onward. Finding that out takes six lookups, which a connection's later strays are spared.
+ * Notes of flows of which this host knows nothing at all: no entry, no socket, no recent close and no
+ * NAT. Finding that out takes five lookups and a hash, which a connection's later strays are spared.
  *
  * A socket may be bound to a device, so a note holds only for the interface that it was made on.
  *
@@ -22,12 +22,15 @@
 struct stranger {
 	__u64 word;
 	__u64 announcer; /* in the low bits, and in the others for which note and edition it holds */
+	__u64 origin; /* in the low half, and in the high for which flow it holds */
+	__u64 forwarded; /* see hidden.h */
 };
 
 volatile struct stranger strangers[1 << STRANGER_BITS];
 
 struct stranger_note {
 	volatile struct stranger *place;
+	__u64 hash;
 	__u64 word;
 };
 
@@ -53,14 +56,24 @@ static __always_inline struct stranger_note stranger_note_for(const struct flow 
 		hash += keyed_product(1, client[1], service[1]) +
 			keyed_product(2, client[2], service[2]) + keyed_product(3, client[3], service[3]);
 	return (struct stranger_note){ &strangers[hash * 0x9e3779b97f4a7c15 >> (64 - STRANGER_BITS)],
-				       hash + (ifindex << 32 | note_period()) };
+				       hash, hash + (ifindex << 32 | note_period()) };
 }
 
-static __noinline void note_stranger(const struct flow *flow, __u32 ifindex)
+static __noinline void note_stranger(const struct flow *flow, __u32 ifindex, __u32 origin)
 {
 	struct stranger_note note = stranger_note_for(flow, ifindex);
 
+	note.place->origin = note.hash >> 32 << 32 | origin;
 	note.place->word = note.word;
+}
+
+/* Whether the flow has a note. If so, sets its origin. */
+static __always_inline bool is_noted(struct stranger_note note, __u32 *origin)
+{
+	__u64 noted = note.place->origin;
+
+	*origin = noted;
+	return note.place->word == note.word && noted >> 32 == note.hash >> 32;
 }
 
 static __noinline void forget_stranger(const struct flow *flow)
@@ -73,7 +86,7 @@ static __noinline void forget_stranger(const struct flow *flow)
 
 static __always_inline __u32 announcer_of(const struct flow *flow)
 {
-	__u8 *slot = bpf_map_lookup_elem(&learned, flow);
+	__u8 *slot = look_up_flow(&learned, flow);
 
 	return slot ? *slot : NO_ANNOUNCER;
 }

@@ -1,9 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only */
 /*
  * A note from the ingress hook, which saw a SYN, to the egress hook, which sees the answer a few
- * microseconds later. It carries the client's options, which a cookie needs, and it proves that
- * the client's packets pass our ingress hook: if they did not, nothing could finish a homed
- * handshake.
+ * microseconds later. It carries the client's window scale, and it proves that the client's packets
+ * pass our ingress hook: if they did not, nothing would translate them.
  *
  * Not an LRU map, whose lock a SYN flood would fight over. Each note is one word, written to two
  * places of a fixed array; losing both only leaves that handshake unhomed.
@@ -11,14 +10,16 @@
 #pragma once
 
 #include "answer.h"
+#include "interfaces.h"
 
 #define SYN_NOTES 65536
 
 union syn_note {
 	struct {
 		__u32 tag;
-		__u16 mss;
-		__u16 window_scale;
+		__u16 isn; /* its low half */
+		__u8 window_scale;
+		bool cannot_home;
 	};
 	__u64 word;
 };
@@ -39,7 +40,7 @@ static __always_inline __u64 *note_place(__u64 hash, int which)
 
 static __noinline void note_syn(struct __sk_buff *skb, const struct segment *syn)
 {
-	__u64 hash = keyed_hash(syn, syn->seq, FOR_SYN_NOTE);
+	__u64 hash = keyed_hash(syn, 0, FOR_SYN_NOTE);
 	struct options options;
 	union syn_note note;
 
@@ -47,7 +48,8 @@ static __noinline void note_syn(struct __sk_buff *skb, const struct segment *syn
 	if (has_policy(&syn->flow, BY_OPTION))
 		note_offer(hash, &options);
 	note.tag = hash >> 32;
-	note.mss = options.mss ?: least_mss(syn->flow.family);
+	note.isn = syn->seq;
+	note.cannot_home = cannot_home_here(skb);
 	note.window_scale = options.window_scale;
 	for (int which = 0; which < 2; which++) {
 		__u64 *place = note_place(hash, which);
@@ -57,10 +59,10 @@ static __noinline void note_syn(struct __sk_buff *skb, const struct segment *syn
 	}
 }
 
-/* Erases the note, so that a SYN-ACK that passes two stacked devices is homed once. 0 if none. */
-static __noinline __u64 take_syn_note(const struct segment *synack)
+/* Erases the note, so that one which is still there shows a SYN that had no answer. 0 if none. */
+static __noinline __u64 take_syn_note(const struct segment *seg)
 {
-	__u64 hash = keyed_hash(synack, (__u32)(synack->ack - 1), FOR_SYN_NOTE);
+	__u64 hash = keyed_hash(seg, 0, FOR_SYN_NOTE);
 	__u64 found = 0;
 
 	for (int which = 0; which < 2; which++) {

@@ -39,8 +39,10 @@ static __always_inline bool is_too_big_for(struct __sk_buff *skb, const struct s
 
 static __always_inline int redirect_to(struct __sk_buff *skb, __u32 l3, __u32 ifindex)
 {
-	return ensure_ethernet_header(skb, l3) ? drop(DROPPED_KERNEL_ERROR) :
-						 bpf_redirect_neigh(ifindex, NULL, 0, 0);
+	/* A priority tag would go along, and on a device without a link header into the packet. */
+	if ((skb->vlan_present && bpf_skb_vlan_pop(skb)) || ensure_ethernet_header(skb, l3))
+		return drop(DROPPED_KERNEL_ERROR);
+	return bpf_redirect_neigh(ifindex, NULL, 0, 0);
 }
 
 /* What the kernel must know if it, or a device, is yet to cut the packet up or sum it. */
@@ -274,7 +276,7 @@ __noinline int receive_from_peer(struct __sk_buff *skb, struct segment *seg, int
 
 	if (!seg)
 		return HOOK_NEXT;
-	from_peer = bpf_map_lookup_elem(&peer_numbers, &seg->flow.client);
+	from_peer = number_of_peer(&seg->flow.client);
 	l3 = seg->l3;
 	protocol = seg->protocol;
 	if (site.serves && !fault && (family = read_first_hop(skb, seg, &inner)))

@@ -70,14 +70,24 @@ static __always_inline long ensure_ethernet_header(struct __sk_buff *skb, __u32 
 /* A packet out of the tunnel may keep this mark, and the kernel will not be told of a second one. */
 static __always_inline bool counts_as_wrapped(struct __sk_buff *skb)
 {
-	return BPF_CORE_READ_BITFIELD(kernel_skb(skb), encapsulation);
+	return SKB_READ_BITFIELD(skb, encapsulation);
 }
 
+/* Takes so many bytes off the front of the IP packet, whose rest is of this family. */
 static __always_inline long shrink_to(struct __sk_buff *skb, __u32 removed, __u32 family)
 {
-	return bpf_skb_adjust_room(skb, -removed, BPF_ADJ_ROOM_MAC,
-				   BPF_F_ADJ_ROOM_FIXED_GSO |
-					   (family == IPV4 ? ADJ_ROOM_DECAP_IPV4 : ADJ_ROOM_DECAP_IPV6));
+	__u32 difference = sizeof(struct ipv6_header) - sizeof(struct ipv4_header);
+	__u64 flags = BPF_F_ADJ_ROOM_FIXED_GSO;
+
+	if (IS_RECENT_KERNEL) {
+		flags |= family == IPV4 ? ADJ_ROOM_DECAP_IPV4 : ADJ_ROOM_DECAP_IPV6;
+	} else if (skb->protocol != ethertype_of(family)) {
+		/* Only NAT64's helper can change the family there, and it changes the length too. */
+		if (bpf_skb_change_proto(skb, ethertype_of(family), 0))
+			return -1;
+		removed += family == IPV4 ? -difference : difference;
+	}
+	return bpf_skb_adjust_room(skb, -removed, BPF_ADJ_ROOM_MAC, flags);
 }
 
 /* For one that counts as wrapped. Only shrinking can still change the family that it is taken for. */

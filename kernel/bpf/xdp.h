@@ -9,17 +9,9 @@
 
 #include "counters.h"
 #include "first_hop.h"
+#include "interfaces.h"
 #include "plain.h"
 #include "strangers.h"
-
-struct mac {
-	__u16 halves[3];
-};
-
-struct ethernet_header {
-	struct mac destination, source;
-	__be16 type;
-};
 
 struct next_hop {
 	struct mac neighbour, ours;
@@ -28,12 +20,6 @@ struct next_hop {
 
 /* By peer. */
 struct next_hop next_hops[MAX_PEERS] SEC(".data.hops");
-
-static __always_inline bool same_mac(const struct mac *a, const struct mac *b)
-{
-	return !((a->halves[0] ^ b->halves[0]) | (a->halves[1] ^ b->halves[1]) |
-		 (a->halves[2] ^ b->halves[2]));
-}
 
 static __always_inline bool is_tunnelled_by_us(const struct segment *outer)
 {
@@ -52,7 +38,7 @@ static __noinline void note_next_hop(struct __sk_buff *skb, const struct segment
 
 	if (is_tunnelled_by_us(outer) && outer->l3 == ETHERNET_LEN &&
 	    outer->flow.family == settings.tunnel_family &&
-	    (number = bpf_map_lookup_elem(&peer_numbers, &outer->flow.service)) &&
+	    (number = number_of_peer(&outer->flow.service)) &&
 	    (peer = reachable_peer(*number)) && peer->ifindex == skb->ifindex &&
 	    !bpf_skb_load_bytes(skb, 0, &ethernet, sizeof(ethernet)))
 		next_hops[number_in(*number)] =

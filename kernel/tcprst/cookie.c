@@ -104,7 +104,8 @@ static u32 cookie_base(const struct tcprst_node *node, const struct tcprst_flow 
 	return siphash(&input, sizeof(input), &node->cookie_key) + first_seq * MSS_CHOICES;
 }
 
-u32 tcprst_cookie_issue(struct tcprst_node *node, const struct tcprst_segment *synack, int mss)
+u32 tcprst_cookie_issue(struct tcprst_node *node, const struct tcprst_segment *synack, int mss,
+			u32 origin)
 {
 	u32 epoch = current_epoch(), index = MSS_CHOICES - 1;
 
@@ -112,8 +113,25 @@ u32 tcprst_cookie_issue(struct tcprst_node *node, const struct tcprst_segment *s
 		index--;
 	if (READ_ONCE(node->cookies_until) != epoch + 1)
 		WRITE_ONCE(node->cookies_until, epoch + 1);
-	return tcprst_fold(tcprst_cluster(node),
+	return tcprst_fold(tcprst_cluster(node), origin,
 			   cookie_base(node, &synack->flow, epoch, synack->ack) + index);
+}
+
+/* Whether a sequence number or a timestamp is as we fold them, under this key or the last. */
+static bool is_folded(const struct tcprst_node *node, const struct tcprst_flow *flow, u32 number,
+		      bool is_timestamp)
+{
+	int age;
+
+	for (age = 0; age < 2; age++) {
+		struct tcprst_origins origins = age ? tcprst_former_origins(node, flow) :
+						      tcprst_origins(node, flow);
+
+		if (tcprst_fold(tcprst_cluster(node), is_timestamp ? origins.clock : origins.sequence,
+				number) == number)
+			return true;
+	}
+	return false;
 }
 
 /* Sets the MSS if it returns TCPRST_OUR_COOKIE. */
@@ -126,7 +144,7 @@ enum tcprst_fit tcprst_cookie_fit(struct tcprst_node *node, const struct tcprst_
 	int age;
 
 	if ((seg->flags & (TCPHDR_ACK | TCPHDR_RST | TCPHDR_SYN)) != TCPHDR_ACK ||
-	    tcprst_fold(cluster, cookie) != cookie || !tcprst_cookies_outstanding(node))
+	    !tcprst_cookies_outstanding(node) || !is_folded(node, &seg->flow, cookie, false))
 		return TCPRST_NOTHING;
 	epoch = current_epoch();
 	for (age = 0; age < 2; age++) {
@@ -151,7 +169,8 @@ static void find_homed_echo(const struct tcprst_node *node, struct redemption *o
 	if (!READ_ONCE(node->has_homed_cookie_timestamp))
 		return;
 	tcprst_read_options(ours->skb, ours->seg, &options);
-	if (!options.tsval_at || !options.tsecr || tcprst_fold(cluster, options.tsecr) != options.tsecr)
+	if (!options.tsval_at || !options.tsecr ||
+	    !is_folded(node, &ours->seg->flow, options.tsecr, true))
 		return;
 	ours->echo = options.tsecr;
 	ours->echo_at = options.tsval_at + sizeof(options.tsval);

@@ -155,6 +155,16 @@ static int set_down(struct tcprst_node *node, const void __user *from)
 	return 0;
 }
 
+static int set_origin_key(struct tcprst_node *node, const void __user *from)
+{
+	struct tcprst_origin_key key;
+
+	if (take(&key, from, sizeof(key)))
+		return -EFAULT;
+	tcprst_set_origin_key(node, &key);
+	return 0;
+}
+
 static int get_counters(struct tcprst_node *node, struct tcprst_counters __user *to)
 {
 	int i, cpu;
@@ -284,6 +294,8 @@ static int run_command(struct net *net, struct tcprst_node *node, unsigned int c
 		return node ? set_flags(node, argument) : -ENOTCONN;
 	case TCPRST_SET_DOWN:
 		return node ? set_down(node, argument) : -ENOTCONN;
+	case TCPRST_SET_ORIGIN_KEY:
+		return node ? set_origin_key(node, argument) : -ENOTCONN;
 	case TCPRST_GET_COUNTERS:
 		return node ? get_counters(node, argument) : -ENOTCONN;
 	case TCPRST_GET_ANSWERS:

@@ -20,6 +20,11 @@ static bool is_released(struct tcprst_node *node, const struct tcprst_segment *s
 	return tcprst_table_find(node->tables[TCPRST_TABLE_LEARNED], &key);
 }
 
+static unsigned int slot_of_ack(const struct tcprst_node *node, const struct tcprst_segment *seg)
+{
+	return (seg->ack - tcprst_origins(node, &seg->flow).sequence) >> tcprst_cluster(node)->range_bits;
+}
+
 static unsigned int way_by_hints(struct tcprst_node *node, const struct sk_buff *skb,
 				 const struct tcprst_segment *seg)
 {
@@ -33,7 +38,7 @@ static unsigned int way_by_hints(struct tcprst_node *node, const struct sk_buff 
 		return TCPRST_WAY_ASK;
 	home = tcprst_name_in(node, skb, seg).way;
 	if (!is_reachable(node, home) && seg->flags & TCPHDR_ACK)
-		home = seg->ack >> tcprst_cluster(node)->range_bits;
+		home = slot_of_ack(node, seg);
 	return is_reachable(node, home) ? home : TCPRST_WAY_ASK;
 }
 
@@ -41,7 +46,7 @@ static bool hints_at_us(struct tcprst_node *node, const struct tcprst_segment *s
 {
 	const struct tcprst_cluster *cluster = tcprst_cluster(node);
 
-	return seg->flags & TCPHDR_ACK && seg->ack >> cluster->range_bits == cluster->config.slot &&
+	return seg->flags & TCPHDR_ACK && slot_of_ack(node, seg) == cluster->config.slot &&
 	       !tcprst_has_policy(node, &seg->flow, TCPRST_P_UNHOMED);
 }
 

@@ -88,14 +88,20 @@ static void read_time_wait(const struct tcp_timewait_sock *tw, struct tcprst_num
  * By bytes, not by where the sequence number lies: that would count every unhomed connection as
  * past the mark, and a long one as below it after each wrap. What is queued counts as sent.
  */
-static bool is_past_high_water(const struct tcprst_cluster *cluster, const struct tcp_sock *tp)
+static bool is_past_high_water(const struct tcprst_node *node, const struct tcp_sock *tp,
+			       const struct tcprst_flow *flow)
 {
+	const struct tcprst_cluster *cluster = tcprst_cluster(node);
+	u32 mask = tcprst_start_mask(cluster), mark = tcprst_high_water_mark(cluster);
 	u64 acked = READ_ONCE(tp->bytes_acked);
 	u32 unacked_from = READ_ONCE(tp->snd_una), isn = unacked_from - acked - 1;
 	s32 queued = READ_ONCE(tp->write_seq) - unacked_from;
+	u64 bytes = acked + queued;
 
-	return queued >= 0 && (isn & tcprst_start_mask(cluster)) + acked + queued >=
-			      tcprst_high_water_mark(cluster);
+	/* Most segments are spared the hash. */
+	if (queued < 0 || bytes + mask < mark)
+		return false;
+	return bytes >= mark || ((isn - tcprst_origins(node, flow).sequence) & mask) + bytes >= mark;
 }
 
 static bool needs_announcing(struct tcprst_node *node, const struct tcp_sock *tp,
@@ -106,11 +112,11 @@ static bool needs_announcing(struct tcprst_node *node, const struct tcp_sock *tp
 	u8 policy;
 
 	if (likely(!cluster->any_policy))
-		return is_past_high_water(cluster, tp);
+		return is_past_high_water(node, tp, &seg->flow);
 	name = tcprst_name_in(node, skb, seg);
 	if (name.way == cluster->config.slot)
 		return name.is_late;
-	if (!is_past_high_water(cluster, tp))
+	if (!is_past_high_water(node, tp, &seg->flow))
 		return false;
 	policy = tcprst_policy_of(cluster, &seg->flow);
 	if (policy & TCPRST_P_ANNOUNCES_IF_SPLIT)

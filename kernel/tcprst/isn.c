@@ -17,6 +17,7 @@ struct synack {
 	struct sk_buff *skb;
 	const struct tcprst_segment *seg;
 	struct tcprst_options options;
+	struct tcprst_origins origins;	/* only if it is to be homed */
 };
 
 static int open_synack(struct synack *synack, struct sk_buff *skb, const struct tcprst_segment *seg)
@@ -53,6 +54,16 @@ unsigned int tcprst_clamp_translated(struct tcprst_node *node, struct sk_buff *s
 	return tcprst_deliver(node, TCPRST_UNHOMED_TRANSLATED);
 }
 
+static u32 fold_isn(const struct tcprst_node *node, const struct synack *synack, u32 isn)
+{
+	return tcprst_fold(tcprst_cluster(node), synack->origins.sequence, isn);
+}
+
+static u32 fold_timestamp(const struct tcprst_node *node, const struct synack *synack, u32 tsval)
+{
+	return tcprst_fold(tcprst_cluster(node), synack->origins.clock, tsval);
+}
+
 /* In the packet. Returns whether it did. */
 static bool home_timestamp(struct tcprst_node *node, const struct synack *synack)
 {
@@ -62,7 +73,7 @@ static bool home_timestamp(struct tcprst_node *node, const struct synack *synack
 	    !IS_ALIGNED(at, 4))
 		return false;
 	tcprst_replace(synack->skb, synack->seg, at,
-		       tcprst_fold(tcprst_cluster(node), synack->options.tsval));
+		       fold_timestamp(node, synack, synack->options.tsval));
 	tcprst_count(node, TCPRST_TIMESTAMPS_HOMED);
 	return true;
 }
@@ -71,11 +82,11 @@ static bool home_timestamp(struct tcprst_node *node, const struct synack *synack
 static void move_clock(const struct tcprst_node *node, const struct synack *synack,
 		       struct tcp_request_sock *request)
 {
-	u32 tsval = synack->options.tsval, homed = tcprst_fold(tcprst_cluster(node), tsval);
+	u32 homed = fold_timestamp(node, synack, synack->options.tsval);
 
 	WRITE_ONCE(request->ts_off, homed - tcprst_synack_clock(request, synack->skb));
 #ifdef TCPRST_HAS_TSVAL_BOUNDS
-	request->snt_tsval_first = tcprst_fold(tcprst_cluster(node), request->snt_tsval_first);
+	request->snt_tsval_first = fold_timestamp(node, synack, request->snt_tsval_first);
 	WRITE_ONCE(request->snt_tsval_last, homed);
 #endif
 }
@@ -116,7 +127,7 @@ static bool is_homing(const struct tcprst_node *node)
 static u32 home_request(struct tcprst_node *node, const struct synack *synack,
 			struct tcp_request_sock *request)
 {
-	u32 isn = READ_ONCE(request->snt_isn), homed = tcprst_fold(tcprst_cluster(node), isn);
+	u32 isn = READ_ONCE(request->snt_isn), homed = fold_isn(node, synack, isn);
 
 	/* The client may have seen the first answer, or a Fast Open socket may hold the number. */
 	if (tcp_skb_timestamp_us(synack->skb) - request->snt_synack >= FIRST_ANSWER_US ||
@@ -142,7 +153,7 @@ static u32 home_fast_open(struct tcprst_node *node, const struct synack *synack,
 		tcprst_count(node, TCPRST_UNHOMED_SYN_UNSEEN);
 		return isn;
 	}
-	isn = tcprst_fold(tcprst_cluster(node), isn);
+	isn = fold_isn(node, synack, isn);
 	tcp_rsk(request)->snt_isn = isn;
 	tcprst_set_isn(sk, isn);
 	if (home_timestamp(node, synack)) {
@@ -166,7 +177,7 @@ static u32 home_cookie(struct tcprst_node *node, const struct synack *synack)
 	/* The last connection on these ports began in the same window, and could claim the ACK. */
 	tcprst_closed_forget(node, &seg->flow);
 	tcprst_count(node, TCPRST_HOMED_COOKIE);
-	return tcprst_cookie_issue(node, seg, mss);
+	return tcprst_cookie_issue(node, seg, mss, synack->origins.sequence);
 }
 
 unsigned int tcprst_home(struct tcprst_node *node, struct sk_buff *skb,
@@ -197,6 +208,7 @@ unsigned int tcprst_home(struct tcprst_node *node, struct sk_buff *skb,
 	if (tcprst_has_policy(node, &seg->flow, TCPRST_P_UNHOMED))
 		return tcprst_deliver(node, TCPRST_UNHOMED_BY_CHOICE);
 
+	synack.origins = tcprst_origins(node, &seg->flow);
 	if (fast_open)
 		isn = home_fast_open(node, &synack, sk, fast_open);
 	else if (sk)

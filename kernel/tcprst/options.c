@@ -70,8 +70,10 @@ struct tcprst_name tcprst_name_in(const struct tcprst_node *node, const struct s
 			name.way = options.number;
 	} else if (options.tsval_at && seg->flags & TCPHDR_ACK &&
 		   (!by_option || seg->header_length >= FULL_HEADER_LENGTH)) {
-		name.way = options.tsecr >> cluster->range_bits;
-		name.is_late = !by_option && options.tsecr - (name.way << cluster->range_bits) >=
+		u32 position = options.tsecr - tcprst_origins(node, &seg->flow).clock;
+
+		name.way = position >> cluster->range_bits;
+		name.is_late = !by_option && position - (name.way << cluster->range_bits) >=
 					     tcprst_high_water_mark(cluster);
 	}
 	return name;

@@ -23,6 +23,7 @@
 #define TCPRST_OFFERS		65536
 #define TCPRST_RECENT_CLAIMS	16384
 #define TCPRST_MAX_WINDOW	65535	/* unscaled, as in a SYN-ACK */
+#define TCPRST_COOKIE_LIFE	128	/* seconds, at most */
 #define TCPRST_KEY_OFFERED	1	/* the lowest bit of a GRE key */
 #define TCPRST_ALL_FLAGS	(TCPRST_F_HOLD | TCPRST_F_NFQUEUE | TCPRST_F_NO_HOMING | \
 				 TCPRST_F_JUDGE_LATE | TCPRST_F_OBSERVE)
@@ -58,6 +59,15 @@ struct tcprst_cluster {
 	u8 any_policy;	/* the switches that some rule has */
 };
 
+struct tcprst_origin_secret {
+	siphash_key_t key;
+	bool is_set;
+};
+
+struct tcprst_origins {
+	u32 sequence, clock;
+};
+
 /* A configured namespace. */
 struct tcprst_node {
 	struct net *net;
@@ -70,6 +80,9 @@ struct tcprst_node {
 	bool has_met_relay;	/* IPVS or a SYN proxy: see hooks.c */
 	bool has_homed_cookie_timestamp;
 	siphash_key_t hash_key, cookie_key;
+	struct tcprst_origin_secret origin_secrets[2];
+	unsigned int origin_in_use;	/* an index */
+	u64 former_origin_until;	/* in jiffies */
 	struct tcprst_down down;
 	struct tcprst_answers answers;
 	struct nf_hook_ops hooks[TCPRST_HOOKS];
@@ -217,10 +230,10 @@ static inline u32 tcprst_high_water_mark(const struct tcprst_cluster *cluster)
 }
 
 /* The number in our start window that has the same low bits. */
-static inline u32 tcprst_fold(const struct tcprst_cluster *cluster, u32 number)
+static inline u32 tcprst_fold(const struct tcprst_cluster *cluster, u32 origin, u32 number)
 {
-	return (u32)cluster->config.slot << cluster->range_bits |
-	       (number & tcprst_start_mask(cluster));
+	return origin + ((u32)cluster->config.slot << cluster->range_bits) +
+	       ((number - origin) & tcprst_start_mask(cluster));
 }
 
 static inline bool tcprst_holds(struct tcprst_span span, u32 number)
@@ -280,7 +293,8 @@ static inline bool tcprst_has_policy(const struct tcprst_node *node, const struc
 /* cookie.c */
 bool tcprst_cookies_outstanding(const struct tcprst_node *node);
 int tcprst_kernel_cookie_mss(const struct tcprst_flow *flow, u32 seq, u32 ack);
-u32 tcprst_cookie_issue(struct tcprst_node *node, const struct tcprst_segment *synack, int mss);
+u32 tcprst_cookie_issue(struct tcprst_node *node, const struct tcprst_segment *synack, int mss,
+			u32 origin);
 enum tcprst_fit tcprst_cookie_fit(struct tcprst_node *node, const struct tcprst_segment *seg,
 				  u16 *mss);
 unsigned int tcprst_cookie_redeem(struct tcprst_node *node, struct sk_buff *skb,
@@ -358,6 +372,12 @@ void tcprst_read_options(const struct sk_buff *skb, const struct tcprst_segment 
 			 struct tcprst_options *options);
 struct tcprst_name tcprst_name_in(const struct tcprst_node *node, const struct sk_buff *skb,
 				  const struct tcprst_segment *seg);
+
+/* origin.c */
+struct tcprst_origins tcprst_origins(const struct tcprst_node *node, const struct tcprst_flow *flow);
+struct tcprst_origins tcprst_former_origins(const struct tcprst_node *node,
+					    const struct tcprst_flow *flow);
+void tcprst_set_origin_key(struct tcprst_node *node, const struct tcprst_origin_key *from);
 
 /* packet.c */
 int tcprst_parse(const struct sk_buff *skb, unsigned int at, unsigned int end, u8 family,

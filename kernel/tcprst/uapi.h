@@ -124,6 +124,14 @@ struct tcprst_config {
 	__u8 note[TCPRST_NOTE_SIZE];	/* kept for whoever comes next, and never read */
 };
 
+/*
+ * Keys the origin of each connection's ranges; docs/formats.md has the function. Until a namespace is
+ * given one, every origin is 0.
+ */
+struct tcprst_origin_key {
+	__u8 bytes[16];
+};
+
 /* The same in every version. */
 struct tcprst_status {
 	__u32 version;
@@ -301,5 +309,7 @@ struct tcprst_record {
 #define TCPRST_DELETE		_IOW(TCPRST_IOC_MAGIC, 0x79, struct tcprst_batch)
 #define TCPRST_LIST		_IOWR(TCPRST_IOC_MAGIC, 0x7a, struct tcprst_batch)
 #define TCPRST_LOCATE		_IOW(TCPRST_IOC_MAGIC, 0x7b, struct tcprst_batch)
+/* SYN cookies that were made under the key before stay valid. */
+#define TCPRST_SET_ORIGIN_KEY	_IOW(TCPRST_IOC_MAGIC, 0x7c, struct tcprst_origin_key)
 
 #endif

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from anycastd.config import Check, Config, Node, ServiceEntry, Site
 from anycastd.core import tunnel
-from anycastd.datapath import conntrack
 from anycastd.datapath.interface import Role
 from anycastd.datapath.network import Network
 from anycastd.datapath.programs import Programs
@@ -52,7 +51,7 @@ def _load(family: int, table: str, encapsulation: str) -> tuple[Programs, Pool]:
     site = Site("s", 0, Check("tcp", first, PORT), table, encapsulation=encapsulation)
     config = Config((service,), (director, *servers), Path(), (bytes(32),), sites=(site,))
     role = Role(config, director, Path())
-    hooks, pool = Programs(role, has_conntrack=conntrack.ensure_loaded(), running={}), Pool(role)
+    hooks, pool = Programs(role, running={}), Pool(role)
     hooks.follow(Network({}, True, {each.address: 1 for each in servers}, 1500))
     _fail(hooks, pool, 0)
     return hooks, pool

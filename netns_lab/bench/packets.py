@@ -4,7 +4,8 @@ import struct
 from ipaddress import ip_address
 
 from anycastd.core import headers
-from anycastd.core.ranges import RangePlan
+from anycastd.core.flows import Ends
+from anycastd.core.ranges import SPACE, RangePlan
 from anycastd.core.segment import ACK, TCP
 from netns_lab.topology import VIP
 
@@ -15,8 +16,11 @@ _TCP = struct.Struct("!HHIIBBH4x")
 _TIMESTAMPS = bytes([1, 1, 8, 10]) + bytes(8)
 
 
-def ack_of_slot(slot: int, slots: int) -> int:
-    return RangePlan(slots).start_window(slot).first + 1000
+def ack_of_slot(slot: int, slots: int, origin_key: bytes, family: int, client: int = 0) -> int:
+    """Of the connection of that client after the first."""
+    ends = Ends(FIRST_CLIENT[family] + client, SOURCE_PORT, ip_address(VIP[family]), PORT)
+    position = RangePlan(slots).start_window(slot).first + 1000
+    return (ends.origins(origin_key).sequence + position) % SPACE
 
 
 def segment(

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from anycastd.config import Config, Node, ServiceEntry
-from anycastd.core import tunnel
+from anycastd.core import origin, tunnel
 from anycastd.core.flows import flow_of
 from anycastd.core.kernel import BATCH
 from anycastd.core.segment import ACK, Segment
-from anycastd.datapath import conntrack, libbpf, requirements
+from anycastd.datapath import libbpf, requirements
 from anycastd.datapath.interface import Role
 from anycastd.datapath.network import Network
 from anycastd.datapath.programs import Programs
@@ -34,9 +34,13 @@ HARNESS = Path(__file__).with_name("harness.bpf.o")
 _RUNS = scaled(50_000, emulated=2000)
 _MANY = scaled(1_000_000, emulated=10_000)
 _SLOTS = 64
-_TRIAL = struct.Struct("=IIIIIII")
+_STRIDE = 2654435761  # as in the harness
+_SECRET = bytes(32)
+_ORIGIN_KEY = origin.derive_key(_SECRET)
+_TRIAL = struct.Struct("=IIIIIIII")
 _ETHERNET = {4: bytes(12) + b"\x08\x00", 6: bytes(12) + b"\x86\xdd"}
 _CLIENT_AT = {4: 14 + 12, 6: 14 + 20}
+_ACK_AT = {4: 14 + 20 + 8, 6: 14 + 40 + 8}
 _LONGEST = 3400  # that a test run takes
 BASE = "a do-nothing XDP program"
 _MOST_TRIES = 20
@@ -59,7 +63,7 @@ class Rig:
             self._restore = file.program("restore")
             self._xdp_pass, self._xdp_restore = map(file.program, ("xdp_pass", "xdp_restore"))
             self._trial, self._subject = file.map(".data.trial"), file.map("subject")
-            self._xdp_subject = file.map("xdp_subject")
+            self._xdp_subject, self._acks = file.map("xdp_subject"), file.map("acks")
 
     def load(self, nodes: int = 2, entries: int = 0, xdp: tuple[str, ...] = ()) -> Programs:
         """The hooks of the node on slot 0, to which slot 1 has announced so many connections."""
@@ -67,13 +71,11 @@ class Rig:
         members = tuple(Node(f"n{slot}", slot, first + slot, xdp=xdp) for slot in range(nodes))
         service = ServiceEntry(ip_network(VIP[self._family]), (range(PORT, PORT + 1),))
         config = Config(
-            *((service,), members, Path(), (bytes(32),)),
+            *((service,), members, Path(), (_SECRET,)),
             slots=_SLOTS,
             encapsulation=self._plan.setup.encapsulation,
         )
-        programs = Programs(
-            Role(config, members[0], Path()), has_conntrack=conntrack.ensure_loaded(), running={}
-        )
+        programs = Programs(Role(config, members[0], Path()), running={})
         programs.follow(Network({}, True, {each.address: 1 for each in members}, 1500))
         client, vip = FIRST_CLIENT[self._family], ip_address(VIP[self._family]).packed
         for start in range(0, entries, BATCH):
@@ -90,7 +92,7 @@ class Rig:
         return _run(self._tc, self._frame(0), _RUNS)
 
     def other_traffic(self, program: libbpf.Program, port: int, address: str) -> Entrant:
-        ack = ack_of_slot(1, _SLOTS)  # like most, it is not in our range
+        ack = ack_of_slot(1, _SLOTS, _ORIGIN_KEY, self._family)  # like most, it is not in our range
         frame = _ETHERNET[self._family] + segment(self._family, ack, port=port, address=address)
         return functools.partial(_run, program, frame, _RUNS)
 
@@ -120,9 +122,14 @@ class Rig:
 
     def strays(self, programs: Programs, slot: int, flows: int = 1) -> Restored:
         frame, place = self._frame(slot), 0
+        acks = b"".join(
+            ack_of_slot(slot, _SLOTS, _ORIGIN_KEY, self._family, run * _STRIDE % flows).to_bytes(4)
+            for run in range(flows)
+        ).ljust(self._acks.value_size, b"\0")
 
         def enter() -> float:
             nonlocal place
+            self._acks.put(0, acks)
             before = programs.counters()["tunnel_sent"]
             self._prepare(
                 programs.by_hook[libbpf.TCX_INGRESS], len(frame), flows, place, self._subject
@@ -147,7 +154,8 @@ class Rig:
         )
 
     def _frame(self, slot: int) -> bytes:
-        return _ETHERNET[self._family] + segment(self._family, ack_of_slot(slot, _SLOTS))
+        ack = ack_of_slot(slot, _SLOTS, _ORIGIN_KEY, self._family)
+        return _ETHERNET[self._family] + segment(self._family, ack)
 
     def _prepare(
         self,
@@ -161,7 +169,7 @@ class Rig:
         family = self._family
         first, ethertype = int(FIRST_CLIENT[family]) & 0xFFFFFFFF, int.from_bytes(_ETHERNET[family])
         lengths = length, overhead or self._overhead
-        trial = (*lengths, _CLIENT_AT[family], first, flows, place, ethertype)
+        trial = (*lengths, _CLIENT_AT[family], first, flows, place, ethertype, _ACK_AT[family])
         self._trial.put(0, _TRIAL.pack(*trial))
         holder.put(0, struct.pack("=I", subject.fd))
 

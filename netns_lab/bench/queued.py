@@ -44,8 +44,8 @@ table inet bench {
 class _Forwarder:
     """A process on a lab's second node, to which the client's packets go."""
 
-    def __init__(self, lab: Lab, family: int, pid: int) -> None:
-        self._lab, self._family, self._pid = lab, family, pid
+    def __init__(self, lab: Lab, family: int, pid: int, ack: int) -> None:
+        self._lab, self._family, self._pid, self._ack = lab, family, pid, ack
         self._sent = 0
         lab.router.nft(_SINK)
 
@@ -82,7 +82,7 @@ class _Forwarder:
     def _time(
         self, send: Callable[[Callable[[], object]], None], count: int, payload: int
     ) -> float:
-        packet = segment(self._family, ack_of_slot(0, 16), payload=payload)
+        packet = segment(self._family, self._ack, payload=payload)
         with self._lab.client.entered():
             client = socket.socket(SOCKET_FAMILY[self._family], socket.SOCK_RAW, socket.IPPROTO_RAW)
         with client:
@@ -100,7 +100,8 @@ def _daemon(plan: Plan, datapath: str) -> Iterator[_Forwarder]:
     with Lab(replace(plan.setup.layout, nodes=2)) as lab:
         cluster = Cluster(lab, tunnel_family=plan.family, encapsulation=plan.setup.encapsulation)
         cluster.start(datapath)
-        yield _Forwarder(lab, plan.family, cluster.pid(lab.nodes[1]))
+        ack = ack_of_slot(0, 16, cluster.origin_key, plan.family)
+        yield _Forwarder(lab, plan.family, cluster.pid(lab.nodes[1]), ack)
 
 
 @contextlib.contextmanager
@@ -121,7 +122,7 @@ def _plain(plan: Plan) -> Iterator[_Forwarder]:
         with loop.stdout:
             if not loop.stdout.readline():
                 raise LabError("The plain loop did not start.")
-            yield _Forwarder(lab, plan.family, loop.pid)
+            yield _Forwarder(lab, plan.family, loop.pid, ack=1000)
 
 
 def against_a_plain_loop(plan: Plan) -> Iterator[Section]:

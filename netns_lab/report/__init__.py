@@ -58,7 +58,7 @@ def _section(name: str, outcomes: Sequence[Outcome], traces: Mapping[str, Trace]
         )
     yield "</table><h3>Which node received each connection's packets</h3>"
     yield figures.timelines(traces)
-    yield "<h3>The clients' ACK numbers, against the home ranges</h3>"
+    yield "<h3>The clients' ACK numbers, as positions from each connection's keyed origin</h3>"
     yield "<p>A mark in a band of another colour is a stray that names its owner.</p>"
     yield figures.numbers(traces)
     if any(trace.is_cut for trace in traces.values()):

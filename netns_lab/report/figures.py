@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from anycastd.config import Config
 from anycastd.core.ranges import SPACE
-from netns_lab.report.traces import Trace
+from netns_lab.report.traces import Arrival, Connection, Trace
 from netns_lab.svg import COLOURS, FAINT, INK, LINE, RED, WIDTH, document, line, text
 from netns_lab.topology import VIP
 
@@ -14,6 +14,9 @@ _PLOT = _PANEL - _MARGIN - 24
 _ROWS, _ROW = 12, 20
 _PLOTTED, _PLOT_HEIGHT = 200, 300
 _TOP = 62
+_USED_SHARE = 0.6
+_NUMBERS_TITLE = "ACK numbers, as positions from each connection's keyed origin"
+_NUMBERS_NOTE = "Height: the ACK number's position from its connection's keyed origin"
 
 
 def topology(config: Config) -> str:
@@ -32,9 +35,9 @@ def topology(config: Config) -> str:
     parts.append(line(130, middle, 220, middle, FAINT))
     for row, node in enumerate(shown):
         span = config.plan.home_range(node.slot)
-        detail = f"{node.address}, slot {node.slot}: {span.first:08x} to {span.last:08x}"
+        detail = f"{node.address}, slot {node.slot}: positions {span.first:08x} to {span.last:08x}"
         parts.append(line(440, middle, 560, 32 + 64 * row, FAINT))
-        parts.append(box(560, 32 + 64 * row, 380, node.name, detail, colours[node.name]))
+        parts.append(box(560, 32 + 64 * row, 390, node.name, detail, colours[node.name]))
     parts.append(box(10, middle, 120, "client", "unmodified", INK))
     parts.append(box(220, middle, 220, "router", "picks a node for each packet", INK))
     more = f" {len(config.nodes) - len(shown)} more are not shown." * (shown != config.nodes)
@@ -46,19 +49,17 @@ def timelines(traces: Mapping[str, Trace]) -> str:
     rows = max(min(len(trace.connections), _ROWS) for trace in traces.values())
     bottom = _TOP + rows * _ROW
 
+    every = (each for trace in traces.values() for each in trace.sample(_ROWS))
+    longest = _rounded_up(max(map(_life_of, every), default=0))
+
     def panel(trace: Trace) -> Iterator[str]:
         colours, sample = _colours(trace.config), trace.sample(_ROWS)
-        lives = [
-            max(c.arrivals[-1].time, *(r.time for r in c.resets), 0) - c.arrivals[0].time
-            for c in sample
-        ]
-        longest = _rounded_up(max(lives))
         yield from _time_axis(bottom, longest, "since the connection's SYN")
         for row, connection in enumerate(sample):
             y, began = _TOP + row * _ROW + _ROW // 2, connection.arrivals[0].time
             owner = str(connection.owner)
             yield text(_MARGIN - 10, y + 4, f"on {owner}", fill=colours[owner], text_anchor="end")
-            yield line(_MARGIN, y, _MARGIN + _PLOT * lives[row] / longest, y, LINE)
+            yield line(_MARGIN, y, _MARGIN + _PLOT * _life_of(connection) / longest, y, LINE)
             # A lane for each node, so that packets of one instant do not hide each other.
             lanes = {name: (i % 4 - 1) * 4 for i, name in enumerate(colours)}
             marks = {
@@ -75,18 +76,21 @@ def timelines(traces: Mapping[str, Trace]) -> str:
 def numbers(traces: Mapping[str, Trace]) -> str:
     bottom = _TOP + _PLOT_HEIGHT
 
+    every = [_acks_of(trace) for trace in traces.values()]
+    longest = _rounded_up(max((each[-1].time - each[0].time for each in every if each), default=0))
+
     def panel(trace: Trace) -> Iterator[str]:
         config, colours, sample = trace.config, _colours(trace.config), trace.sample(_PLOTTED)
-        arrivals = [a for each in sample for a in each.arrivals if a.ack is not None]
-        began = min((a.time for a in arrivals), default=0)
-        longest = _rounded_up(max((a.time - began for a in arrivals), default=0))
-        # As much of the sequence space as is needed, but with every node's range.
-        top = max(config.plan.home_range(node.slot).last for node in config.nodes) + 1
-        highest = max((a.ack or 0 for a in arrivals), default=0)
-        top = top if highest < top else SPACE
+        arrivals = _acks_of(trace)
+        began = arrivals[0].time if arrivals else 0
+        # The nodes' ranges get most of the height, and the slots that nobody has get the rest.
+        used = max(config.plan.home_range(node.slot).last for node in config.nodes) + 1
+        share = max(used / SPACE, _USED_SHARE)
 
-        def y_of(number: int) -> float:
-            return bottom - _PLOT_HEIGHT * number / top
+        def y_of(position: int) -> float:
+            if position < used:
+                return bottom - _PLOT_HEIGHT * share * position / used
+            return bottom - _PLOT_HEIGHT * (1 - (1 - share) * (SPACE - position) / (SPACE - used))
 
         yield _band(_TOP, _PLOT_HEIGHT, LINE)
         for node in config.nodes:
@@ -102,35 +106,52 @@ def numbers(traces: Mapping[str, Trace]) -> str:
                     fill=colours[node.name],
                     text_anchor="end",
                 )
-        yield text(
-            _MARGIN - 6, _TOP + 8, f"{top - 1:08x}", fill=FAINT, text_anchor="end", font_size=11
-        )
+        if used < SPACE:
+            middle, unused = y_of((used + SPACE) // 2), config.slots - config.plan.slot_of(used)
+            for y, words in ((middle - 4, f"{unused} other slots"), (middle + 12, "(compressed)")):
+                yield text(_MARGIN - 6, y, words, fill=FAINT, text_anchor="end")
         yield from _time_axis(bottom, longest, "since the first ACK")
         marks = {
             (
                 round(_PLOT * (a.time - began) / longest / 2) * 2,
-                round(y_of(a.ack or 0) / 2) * 2,
+                round(y_of(a.position or 0) / 2) * 2,
             ): a.node
             for a in arrivals
         }
         for (x, y), name in marks.items():
             yield _dot(_MARGIN + x, y, colours[name])
         for each in sample:
-            if each.resets and (last := [a for a in each.arrivals if a.ack is not None][:1]):
-                share = min(max(each.resets[0].time - began, 0) / longest, 1)
-                yield _cross(_MARGIN + _PLOT * share, y_of(last[0].ack or 0))
+            if each.resets and (last := [a for a in each.arrivals if a.position is not None][:1]):
+                when = min(max(each.resets[0].time - began, 0) / longest, 1)
+                yield _cross(_MARGIN + _PLOT * when, y_of(last[0].position or 0))
 
-    return _side_by_side("ACK numbers against the home ranges", traces, panel, bottom + 44)
+    return _side_by_side(_NUMBERS_TITLE, traces, panel, bottom + 44, note=_NUMBERS_NOTE)
+
+
+def _life_of(connection: Connection) -> float:
+    ends = (connection.arrivals[-1].time, *(each.time for each in connection.resets))
+    return max(ends) - connection.arrivals[0].time
+
+
+def _acks_of(trace: Trace) -> list[Arrival]:
+    """Of the connections that are plotted, in order."""
+    every = (arrival for each in trace.sample(_PLOTTED) for arrival in each.arrivals)
+    return sorted(arrival for arrival in every if arrival.position is not None)
 
 
 def _side_by_side(
-    title: str, traces: Mapping[str, Trace], panel: Callable[[Trace], Iterator[str]], height: int
+    title: str,
+    traces: Mapping[str, Trace],
+    panel: Callable[[Trace], Iterator[str]],
+    height: int,
+    note: str = "",
 ) -> str:
     parts, x = [text(10, 18, "Received by", fill=FAINT)], 100
     for name, colour in list(_colours(next(iter(traces.values())).config).items())[: len(COLOURS)]:
         parts += [_dot(x, 14, colour, 4), text(x + 9, 18, name)]
         x += 32 + 7 * len(name)
     parts += [_cross(x + 20, 14), text(x + 30, 18, "reset by a node")]
+    parts.append(text(WIDTH - 24, 18, note, fill=FAINT, text_anchor="end"))
     for index, (heading, trace) in enumerate(traces.items()):
         parts.append(f'<g transform="translate({index * _PANEL})">')
         parts.append(text(_MARGIN, _TOP - 12, heading, font_weight="bold", font_size=15))

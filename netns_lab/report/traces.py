@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from anycastd import config
 from anycastd.capture import files
+from anycastd.core import origin
 from anycastd.core.segment import ACK, RST, SYN
 from anycastd.core.services import ServiceTable
 from netns_lab.recorder import CLUSTER_FILE, MAX_PACKETS
@@ -16,7 +17,7 @@ _CUT_AT = 0.9  # of MAX_PACKETS: not all of a capture is segments
 class Arrival(NamedTuple):
     time: float
     node: str
-    ack: int | None
+    position: int | None  # of its ACK number, from the connection's keyed origin
 
 
 @dataclass
@@ -30,7 +31,8 @@ class Connection:
 
 class Trace:
     def __init__(self, directory: Path) -> None:
-        self.config = config.load(directory / CLUSTER_FILE, with_keys=False)
+        self.config = config.load(directory / CLUSTER_FILE)
+        key = origin.derive_key(self.config.secrets[0])
         self.is_cut = False
         services, seen = ServiceTable(self.config.services), []
         for node in self.config.nodes:
@@ -49,7 +51,9 @@ class Trace:
                 connection = found.setdefault(
                     (client, port), Connection(4 if len(client) == 4 else 6, port)
                 )
-                connection.arrivals.append(Arrival(time, name, segment.ack))
+                origins, ack = origin.Origins.of_segment(key, segment), segment.ack
+                position = None if ack is None else origins.position(ack)
+                connection.arrivals.append(Arrival(time, name, position))
             elif (client, port) in found and segment.flags & RST:
                 found[client, port].resets.append(Arrival(time, name, None))
             elif (client, port) in found and segment.flags & (SYN | ACK) == SYN | ACK:

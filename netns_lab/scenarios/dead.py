@@ -17,7 +17,7 @@ from netns_lab.scale import IS_EMULATED, patience, scaled
 from netns_lab.scenarios.lasting import PAST_RANGE
 from netns_lab.stage import Stage
 from netns_lab.topology import FAMILIES, VIP, Lab
-from netns_lab.traffic import MIB, PATIENCE, Tally, forget
+from netns_lab.traffic import MIB, PATIENCE, Tally, forget, lose
 
 _EACH = scaled(10, emulated=2)  # short connections of each family, beside one that is announced
 # Linux retransmits after about 0.2, 0.4, 0.8, 1.6, 3.3, 6.6 and 13 s.
@@ -36,8 +36,7 @@ def stale_client(stage: Stage) -> Iterator[Tally]:
         with _connections(lab, owner) as pairs:
             stage.await_tables(**{owner.name: 2})
             before = stage.counters()
-            for _, server in pairs:
-                forget(server)
+            lose(lab, [server for _, server in pairs])
             lab.pin(node)
             delays = _provoke(pairs, scaled(1, emulated=stage.patience))
             # An emulated peer may answer too late. No reset is due then, and the client backs off.

@@ -6,6 +6,8 @@ from ipaddress import ip_address, ip_network
 from pathlib import Path
 from typing import NamedTuple
 
+import positions
+
 from anycastd.config import Config, Node
 from anycastd.core import gre
 from anycastd.core.services import Service
@@ -19,7 +21,7 @@ from netns_lab.topology import VIP
 NEXT, DROP, REDIRECT = -1, 2, 7
 # The packet comes with a sum over all of it, as from some NICs; the run fails if we spoil that.
 CHECKSUM_COMPLETE = 4
-SECRETS = (bytes(32), bytes(range(32)))
+SECRETS = (positions.SECRET, bytes(range(32)))
 KEY, SECOND_KEY = map(gre.derive_key, SECRETS)
 ETHERTYPE = {4: b"\x08\x00", 6: b"\x86\xdd"}
 SERVICES = (
@@ -72,10 +74,9 @@ class Bench:
         self.local = self.role.node.address
         self.peer = self.role.peers[min(self.role.peers)].address
         with host.entered():
-            self.programs = Programs(
-                self.role, daemon_forwards=daemon_forwards, has_conntrack=True, running={}
-            )
+            self.programs = Programs(self.role, daemon_forwards=daemon_forwards, running={})
         self.tables = self.programs.tables
+        self.maps = self.programs.by_hook[libbpf.TCX_INGRESS].maps()
         self.set_routes({node.address: 1 for node in self.role.config.nodes})
 
     def set_routes(self, routes):

@@ -2,6 +2,7 @@
 
 from ipaddress import ip_address
 
+import positions
 from bench import SECRETS, ends, from_peer, peers_tunnel
 from scapy.layers.inet import IP, TCP, UDP, fragment
 from scapy.layers.inet6 import IPv6ExtHdrFragment, fragment6
@@ -17,7 +18,7 @@ STRANGER = {4: "203.0.113.7", 6: "2001:db8:bad::7"}
 
 def geneve_cases(role, family):
     """Packets for a node that accepts only Geneve."""
-    segment = ip(PUPPET[family], VIP[family]) / TCP(dport=80, flags="A", ack=5)
+    segment = positions.placed(ip(PUPPET[family], VIP[family]) / TCP(dport=80, flags="A", ack=5))
     local, peer = ends(role)
     sound = from_peer(role, segment)
     udp = len(sound) - len(segment) - 28
@@ -64,7 +65,8 @@ def fragment_cases(role, family):
 
     def pieces(source=PUPPET[family], **fields):
         network = ip(source, VIP[family])
-        segment = TCP(**{"dport": 80, "flags": "A"} | fields) / bytes(100)
+        segment = positions.placed(network / TCP(**{"dport": 80, "flags": "A"} | fields))[TCP]
+        segment /= bytes(100)
         if family == 4:
             return list(map(bytes, fragment(IP(bytes(network / segment)), 64)))
         return list(map(bytes, fragment6(network / IPv6ExtHdrFragment() / segment, 112)))

@@ -4,6 +4,6 @@ from netns_lab import launcher
 
 
 @pytest.fixture(autouse=True)
-def forked_daemons(monkeypatch):
+def forked_daemons(monkeypatch, known_key):
     """Most of these tests would spend more time on imports than on anything else."""
     monkeypatch.setattr(launcher, "forks", True)

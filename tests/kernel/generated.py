@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from ipaddress import ip_address, ip_network
 
+import positions
 import sockets
 from hypothesis import strategies as st
 from scapy.layers.inet import TCP, IPOption_NOP
@@ -13,6 +14,7 @@ from wire import PUPPET, icmp_error, ip
 
 from anycastd.core.decision import Action, decide
 from anycastd.core.naming import named_slot
+from anycastd.core.origin import Origins
 from anycastd.core.ranges import SPACE, Span
 from anycastd.core.segment import parse_segment
 from anycastd.core.services import Service
@@ -55,6 +57,8 @@ def packets(draw):
         flags=draw(st.sampled_from([0x10, 0x10, 0x18, 0x11, 0x04, 0x14]) | st.integers(0, 255)),
         options=[("NOP", None)] * draw(st.sampled_from([0, 12, 40])),
     )
+    if header.ack or not header.flags.R:  # which has no ACK number then
+        header.ack = positions.placed(network / header)[TCP].ack
     if draw(st.integers(0, 4)):
         return family, bytes(network / header / draw(st.binary(max_size=30)))
 
@@ -78,12 +82,11 @@ MIXED = tuple(
     for i, policy in enumerate(POLICIES[::step])
 )
 _IN_RANGES = [0, 5, 1 << 28, 7 << 28, 15 << 28, SPACE - 1]
-_TIMESTAMPS = [b"\x08\x0a" + bytes(4) + echo.to_bytes(4) for echo in _IN_RANGES]
 _NUMBERS = "fd05ac7c00 fd05ac7c0f fd06ac7c000f fd06ac7c010f fd05ac7c01 fd06ac7cffff fd05ac7d0f"
 _ODD = "01 00 fd04ac7c fd09ac7c0f00000000 fd01 08ff"
 _THREE_SACK_BLOCKS = b"\1\1\5\x1a" + bytes(24)
 _OPTIONS = [
-    *_TIMESTAMPS * 2,
+    *_IN_RANGES * 2,  # the position that a timestamp echoes
     *map(bytes.fromhex, f"{_NUMBERS} {_ODD}".split()),
     *[_THREE_SACK_BLOCKS] * 5,
 ]
@@ -94,27 +97,33 @@ def mixed_cases(bench, count):
     rng, view, seen = random.Random(0), bench.role.view, Counter()
     for case in range(count):
         family, service = rng.choice([4, 6]), rng.choice([*range(len(POLICIES)), 1, 2, 4, 5, 4, 5])
-        options = b"".join(rng.choices(_OPTIONS, k=rng.randint(1, 3)))[:40]
-        options += bytes(-len(options) % 4)
+        chosen = rng.choices(_OPTIONS, k=rng.randint(1, 3))
         header = TCP(
             dport=9001 + 3 * service + rng.randrange(3),
             ack=rng.choice(_IN_RANGES),
             flags=rng.choice("AAAAR"),
-            dataofs=5 + len(options) // 4,
         )
         way = rng.choice(["direct"] * 4 + ["tunnelled", "offered"])
         announced_by = rng.choice([None] * 4 + [0, 15])
         if case % 50 == 0:  # too rare by chance: a hint has led here, and a peer has claimed it
             header.dport = 9001 + 3 * POLICIES[:: 1 if family == 4 else -1].index(_LEARNING)
             header.ack, header.flags, way, announced_by = 1 << 28, "A", "tunnelled", 15
-        packet = bytes(ip(PUPPET[family], VIP[family]) / header / options)
+        bare = positions.placed(ip(PUPPET[family], VIP[family]) / header)
+        clock = positions.origins_of(bare).clock
+        options = b"".join(
+            b"\x08\x0a" + ((clock + each) % SPACE).to_bytes(8) if isinstance(each, int) else each
+            for each in chosen
+        )[:40]
+        options += bytes(-len(options) % 4)
+        bare[TCP].dataofs = 5 + len(options) // 4
+        packet = bytes(bare / options)
 
         segment = parse_segment(packet)
         policy = view.services.policy_of(segment.destination, segment.destination_port)
         facts = {"tunnelled": way != "direct", "offered": way == "offered"}
         decision, unnamed = (
             python_decides(bench, segment, announced_by=announced_by, named=named, **facts)
-            for named in (named_slot(packet, policy, view.plan), None)
+            for named in (named_slot(packet, policy, view.plan, view.origin_key), None)
         )
         seen.update([(decision.action, decision.slot is None), decision != unnamed and policy.name])
         yield packet, way, announced_by, decision
@@ -122,13 +131,21 @@ def mixed_cases(bench, count):
     assert all(seen[each] >= count // 200 for each in wanted), seen
 
 
-def python_decides(bench, segment, **facts):
+def local_span(segment):
+    """The ACK numbers that a socket on its ports could receive."""
     has_socket = (
         str(ip_address(segment.source)) in PUPPET.values()
         and str(ip_address(segment.destination)) in VIP.values()
         and segment.destination_port == 80
     )
-    local = CONNECTIONS.get(segment.source_port) if has_socket else None
+    if not has_socket or not (span := CONNECTIONS.get(segment.source_port)):
+        return None
+    origin = Origins.of_segment(positions.ORIGIN_KEY, segment).sequence
+    return Span((origin + span.first) % SPACE, (origin + span.last) % SPACE)
+
+
+def python_decides(bench, segment, **facts):
+    local = local_span(segment)
     view = dataclasses.replace(
         bench.role.view, reachable=set(bench.role.peers) - facts.pop("down", set())
     )

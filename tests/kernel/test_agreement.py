@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 from bench import DROP, NEXT, REDIRECT, Bench, from_peer, to_peer
-from generated import MIXED, mixed_cases, open_sockets, packets, python_decides
+from generated import MIXED, local_span, mixed_cases, open_sockets, packets, python_decides
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -29,7 +29,10 @@ def assert_agrees(bench, packet, result, decision, queued):
         assert (result.verdict, result.packet, result.mark) == (NEXT, packet, 0)
         assert ("delivered_local" in result.counted) == (decision.line is Line.FITS_HERE)
     elif decision.action is Action.ASK:
-        assert (result.verdict, result.packet, result.mark) == (NEXT, packet, firewall.MARK)
+        # On the ports of a connection, its socket is to answer in the end.
+        segment = parse_segment(packet)
+        mark = firewall.MARK | firewall.MARK_FOR_STACK * bool(local_span(segment))
+        assert (result.verdict, result.packet, result.mark) == (NEXT, packet, mark)
     elif decision.action is Action.DROP:
         assert (result.verdict, result.counted) == (DROP, {"tunnel_received", "dropped_offered"})
     elif decision.action is Action.COPY and queued:
@@ -46,6 +49,15 @@ def assert_agrees(bench, packet, result, decision, queued):
     else:
         assert result.verdict == REDIRECT
         assert result.packet == to_peer(bench.role, packet, decision.slot)
+
+
+def forget_connection(bench, segment):
+    """The sockets never get these segments, so neither may the flow table remember the last."""
+    for name in ("flows", "closed_flows"):
+        bench.maps[name].delete_all([flow_of(segment)])
+    if local_span(segment):  # nor that it has forwarded one; test_hidden.py has that
+        notes = next(table for name, table in bench.maps.items() if name.endswith(".bss"))
+        notes.put(0, bytes(notes.value_size))
 
 
 @pytest.fixture
@@ -74,12 +86,16 @@ def test_every_segment_goes_where_python_says(node, effort, outer, slots, queued
     def agree(drawn, way, announced_by, down):
         family, packet = drawn
         segment = parse_segment(packet)
-        if segment is None:
-            assert bench.run(packet, family) == (NEXT, packet, set(), 0)
+        if segment is None:  # but an error that stays is counted, if it is about a connection
+            result = bench.run(packet, family)
+            assert result._replace(counted=result.counted - {"delivered_local"}) == (
+                (NEXT, packet, set(), 0)
+            )
             return
         is_ours = bench.role.view.services.covers(segment.destination, segment.destination_port)
         # No peer tunnels anything else; test_tunnel.py has what becomes of it.
         way = way if is_ours else "direct"
+        forget_connection(bench, segment)
         bench.tables.set_down(down)
         bench.tables.forget([flow_of(segment)])
         if announced_by is not None:
@@ -96,7 +112,7 @@ def test_every_segment_goes_where_python_says(node, effort, outer, slots, queued
         # And a peer that asks about it gets the verdict of line 2.
         if is_ours and decision.line is not Line.NOT_OUR_CONCERN:
             with node.entered():
-                [fit] = bench.tables.judge([Stray.of(packet, segment).question])
+                [fit] = bench.tables.judge([Stray.of(packet, segment).final_question])
             assert fit == (Fit.SOCKET if decision.line is Line.FITS_HERE else Fit.NOTHING)
 
     agree()
@@ -127,7 +143,7 @@ def test_both_parsers_find_the_same_faults_in_damaged_packets(node, effort):
     faults = Counter()
     damage = st.lists(st.tuples(st.integers(1, 110), st.integers(0, 255)), max_size=3)
 
-    @settings(max_examples=1250 * effort)
+    @settings(max_examples=1500 * effort)
     @given(packets(), damage, st.integers(0, 15), st.sampled_from([0, 0, 0, 1, 10, 30]))
     def agree(drawn, changes, header_words, cut):
         family, whole = drawn

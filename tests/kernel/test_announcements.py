@@ -6,7 +6,7 @@ import socket
 import pytest
 import sockets
 from bench import Bench
-from sockets import accept, assert_works, connect, listen, next_seq, transfer
+from sockets import accept, assert_works, connect, listen, next_position, transfer
 from wire import PUPPET, Puppet
 
 from anycastd.core.flows import FLOW_LENGTH, flow_of
@@ -47,7 +47,7 @@ def kernel_map(node, name):
 
 def test_a_connection_is_announced_at_the_mark_to_the_byte_and_once(paris, tokyo, running, pair):
     client, server = pair
-    transfer(server, client, PLAN.high_water(0) - next_seq(server))
+    transfer(server, client, PLAN.high_water(0) - next_position(server))
     transfer(client, server, 2 * PAST_RANGE)  # what the client sends does not count
     assert not running.counters()["high_water_events"]
 
@@ -153,7 +153,8 @@ def test_a_full_table_is_counted_and_logged_and_resets_nothing(
 def test_events_that_find_the_ring_full_are_counted(lab, paris):
     bench = Bench(paris, 4)
     with sockets.conjure(paris, 4, PUPPET[4], 40000, Span(5, 5)):
-        reset = bytes(Puppet(lab, 4).segment("R", 1))
+        reset = bytes(Puppet(lab, 4).segment("R", 0))
+        bench.inject(reset, 4)  # which gives it an entry
         flow = flow_of(parse_segment(reset))
         for _ in range(20_000):
             bench.tables.announce([flow])

@@ -6,6 +6,7 @@ import socket
 import time
 from collections import Counter
 
+import positions
 import pytest
 import sockets
 from bench import Bench
@@ -41,7 +42,7 @@ def test_our_reset_is_the_one_that_the_kernel_sends(lab, cluster, datapath, fami
     puppet = Puppet(lab, family)
     segments = [
         puppet.segment("A", 1, OF_NOBODY),
-        puppet.segment("PA", 2, 0x10000001, data=b"through the tunnel"),
+        positions.placed(puppet.segment("PA", 2, 0x10000001, data=b"through the tunnel")),
         puppet.segment("FA", 3, 5, options=[("Timestamp", (1, 2))]),
         puppet.segment("F", 2**32 - 2, data=b"no ACK"),
         puppet.segment("", 9),
@@ -108,10 +109,13 @@ def test_connections_from_before_the_daemons_are_found(
 def test_unhomed_handshakes_are_found(lab, paris, running, family, syncookies):
     paris.sysctl({"net.ipv4.tcp_syncookies": syncookies})
     lab.pin_syns(paris)
-    listener = listen(paris, family, protocol=socket.IPPROTO_MPTCP)
-    sockets.assert_serves(lab, listener, family, count=10)
+    listener = listen(
+        paris, family, options=[sockets.md5_key(family, lab.address(lab.client, family))]
+    )
+    signed = [sockets.md5_key(family, VIP[family])]
+    sockets.assert_serves(lab, listener, family, count=10, options=signed)
     counters = running.counters()
-    assert counters["unhomed_mptcp"] >= 10
+    assert counters["unhomed_signed"] >= 10
     assert counters["owners_found"]
     # A client may repeat its FIN while we ask, and reset the second answer when it has closed.
     assert not lab.wire().server_resets
@@ -254,7 +258,7 @@ def test_the_kernel_limits_each_prefix_and_all_together(paris, family):
     def flood(bench, sources, count):
         before, began = Counter(bench.programs.counters()), time.monotonic()
         for source in sources:
-            packet = ip(source, VIP[family]) / TCP(flags="A", ack=OF_NOBODY)
+            packet = positions.placed(ip(source, VIP[family]) / TCP(flags="A", ack=OF_NOBODY))
             bench.inject(packet, family, times=count)
         counted = Counter(bench.programs.counters()) - before
         assert counted["queued"] + counted["dropped_over_limit"] == count * len(sources)

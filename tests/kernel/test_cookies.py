@@ -1,5 +1,6 @@
 """Homing when the kernel answers with SYN cookies."""
 
+import positions
 import pytest
 import sockets
 from scapy.layers.inet import TCP
@@ -29,13 +30,13 @@ def test_sprayed_transfers_with_cookies_always(lab, cluster, always, datapath):
 
 def test_a_full_syn_queue_switches_to_homed_cookies(lab, paris, running, family):
     listener = listen(paris, family, backlog=4)
-    flood = [Puppet(lab, family, 40000 + i).syn().seq for i in range(12)]
+    flood = [positions.of_seq(Puppet(lab, family, 40000 + i).syn()) for i in range(12)]
     assert all(isn in PLAN.start_window(0) for isn in flood)
 
     lab.pin_syns(paris)
     sockets.assert_serves(lab, listener, family)
     counters = running.counters(paris)
-    assert counters["cookies_accepted"] == 5
+    assert sockets.kernel_counter(paris, "TcpExtSyncookiesRecv") == 5
     assert counters["homed_cookie"] == sockets.kernel_counter(paris, "TcpExtSyncookiesSent") >= 12
     assert not lab.wire().resets
 
@@ -59,17 +60,6 @@ def test_a_cookie_keeps_the_options_that_the_kernels_would(
     assert options() == (True, stock)
 
 
-@pytest.mark.parametrize("mss", [1220, 1300, 1399, 1400, 1440, 9000])
-def test_a_cookie_never_raises_the_clients_mss(lab, paris, running, always, family, mss):
-    listener = listen(paris, family)
-    puppet = Puppet(lab, family, timestamps=False, mss=mss)
-    puppet.syn()
-    puppet.send(puppet.ack())
-    used = tcp_info(accept(listener))["mss"]
-    assert used <= mss
-    assert used > min(mss, 1440) - 120 or (family, mss, used) == (4, 1220, 536)
-
-
 @pytest.mark.parametrize("offset", [1, 3, 1400, 60000])
 def test_a_segment_that_overtakes_the_first_neither_loses_bytes_nor_draws_a_reset(
     lab, paris, running, always, family, offset
@@ -85,18 +75,16 @@ def test_a_segment_that_overtakes_the_first_neither_loses_bytes_nor_draws_a_rese
     assert not lab.wire().resets
 
 
-def test_a_cookie_is_bound_to_its_ports_number_and_options(lab, paris, running, always, family):
+def test_a_cookie_is_bound_to_its_ports_and_number(lab, paris, running, always, family):
     listener = listen(paris, family)
     puppet = Puppet(lab, family)
     puppet.syn()
-    port, number, options = puppet.ack(), puppet.ack(), puppet.ack()
+    port, number = puppet.ack(), puppet.ack()
     port[TCP].sport += 1
     number[TCP].ack ^= 1 << 20
-    clock, echo = options[TCP].options[0][1]
-    options[TCP].options = [("Timestamp", (clock, (echo + (1 << 22)) % 2**32))]
-    puppet.send(port, number, options, puppet.ack())
+    puppet.send(port, number, puppet.ack())
     assert accept(listener).getpeername()[1] == puppet.source_port
-    assert running.counters(paris)["cookies_accepted"] == 1
+    assert sockets.kernel_counter(paris, "TcpExtSyncookiesRecv") == 1
 
 
 def test_a_cookie_is_not_taken_for_a_segment_of_the_last_connection(

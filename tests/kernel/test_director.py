@@ -3,6 +3,7 @@
 from collections import Counter
 from ipaddress import ip_address, ip_network
 
+import positions
 import pytest
 from bench import CHECKSUM_COMPLETE, DROP, NEXT, REDIRECT, Bench
 from directing import DirectorBench
@@ -31,7 +32,8 @@ def node():
 
 
 def segment(family, port=40000, flags="A", ack=1 << 28):
-    return ip(PUPPET[family], VIP[family]) / TCP(sport=port, dport=80, flags=flags, ack=ack) / b"hi"
+    header = TCP(sport=port, dport=80, flags=flags, ack=ack)
+    return positions.placed(ip(PUPPET[family], VIP[family]) / header / b"hi")
 
 
 def datagram(family, port=40000, size=30):

@@ -60,7 +60,7 @@ def test_a_sound_node_before_and_after_it_runs(lab, paris, tokyo, cluster, servi
 
 def test_all_that_is_wrong_with_a_host_is_named_at_once(lab, paris, tokyo, cluster):
     cluster.start("bpf", [tokyo])
-    paris.sysctl({"net.ipv4.tcp_syncookies": 0, "net.ipv4.tcp_fastopen": 3})
+    paris.sysctl({"net.ipv4.tcp_syncookies": 0, "net.ipv4.tcp_fastopen": 3})  # which are fine
     paris.ip(f"address delete {VIP[6]} dev lo")
     bound = [(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"eth0")]
     held = [
@@ -73,12 +73,9 @@ def test_all_that_is_wrong_with_a_host_is_named_at_once(lab, paris, tokyo, clust
     lab.router.nft("add rule inet lab lose meta l4proto gre drop")
     found = troubles(cluster, paris)
     assert_names(
-        [*found[:3], *sorted(found[3:-1]), found[-1]],
-        "failed sysctls: .*tcp_syncookies",
-        "warning sysctls: .*Fast Open",
+        [found[0], *sorted(found[1:-1]), found[-1]],
         f"failed address {VIP[6]}",
         "port 25 is bound to a device",
-        "port 80 is an MPTCP socket",
         "port 81 has TCP-MD5",
         "port 81 has TCP-MD5",
         r"failed peer tokyo: Its daemon runs, but probes through the tunnel \(gre\)",
@@ -115,7 +112,7 @@ def test_peers_with_other_services_and_a_host_with_nat(lab, paris, tokyo, runnin
         "iptables", "-t", "nat", "-A", "POSTROUTING", "-s", "172.17.0.0/16", "-j", "MASQUERADE"
     )
     connect(lab, 4).close()
-    assert_names(troubles(running, paris), "this host has NAT rules", "It has other services")
+    assert_names(troubles(running, paris), "It has other services")
 
 
 def test_bird_and_the_checks(lab, paris, cluster, serving):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import sockets
-from sockets import accept, assert_serves, assert_works, connect, is_homed, listen
+from sockets import accept, assert_serves, assert_works, connect, listen
 
 from netns_lab.host import wait_until
 
@@ -58,35 +58,8 @@ def test_a_strict_stateful_firewall(lab, paris, cluster, guarded, family, datapa
         assert_works(client, server, 300_000)
     # So they may idle for as long as any other connection.
     wait_until(lambda: tracked(paris, family) == [("ESTABLISHED", True)] * 40, "long timeouts", 5)
-    assert not lab.wire().resets
-
-
-def test_teardown_makes_conntrack_strict_again_and_cuts_nothing(
-    lab, paris, running, guarded, family
-):
-    listener = listen(paris, family)
-    pairs = [(connect(lab, family), accept(listener)) for _ in range(20)]
-    assert all(is_homed(server) for _, server in pairs)
-    assert paris.run("sysctl", "-n", BE_LIBERAL) == "1\n"
-    running.teardown(paris)
     assert paris.run("sysctl", "-n", BE_LIBERAL) == "0\n"
-    for client, server in pairs:
-        assert_works(client, server, 1_000_000)
-
-
-def test_teardown_leaves_conntrack_liberal_if_it_was(paris, cluster):
-    paris.sysctl({BE_LIBERAL: 1})
-    cluster.start("bpf", [paris])
-    cluster.teardown(paris)
-    assert paris.run("sysctl", "-n", BE_LIBERAL) == "1\n"
-
-
-def test_nothing_is_homed_once_somebody_makes_conntrack_strict(
-    lab, paris, running, guarded, family
-):
-    paris.sysctl({BE_LIBERAL: 0})
-    assert_serves(lab, listen(paris, family), family, count=20)
-    assert running.counters(paris)["unhomed_conntrack"] == 20
+    assert not lab.wire().resets
 
 
 def drop_on_input(node, *matches):
@@ -102,27 +75,8 @@ def test_a_firewall_that_drops_resets_and_odd_syns(lab, paris, running, family, 
     listener = listen(paris, family)
     lab.pin_syns(paris)
     assert_serves(lab, listener, family, count=10)
-    assert running.counters(paris)["handshakes_hindered"]
-    assert sockets.kernel_counter(paris, "TcpExtTCPSynRetrans") <= 1  # only the first one waits
+    assert running.counters(paris)["homed"] == 10
     assert not lab.wire().resets
-
-
-def test_homing_pauses_behind_a_firewall_that_lets_no_swap_through(lab, paris, running):
-    drop_on_input(paris, "tcp flags & rst == rst", "tcp flags syn tcp option sack-perm missing")
-    listener = listen(paris, 4)
-    stuck = [connect(lab, 4) for _ in range(3)]
-    for client in stuck:
-        client.send(b"x")
-
-    def is_paused():
-        stuck.append(connect(lab, 4))
-        return running.counters(paris)["unhomed_firewall"]
-
-    wait_until(is_paused, "the pause")
-    with connect(lab, 4) as client:
-        while (server := accept(listener)).getpeername() != client.getsockname():
-            stuck.append(server)
-        assert_works(client, server)
 
 
 INSPECTOR = """

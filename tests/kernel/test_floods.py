@@ -4,6 +4,7 @@ import time
 from collections import Counter
 from ipaddress import ip_network
 
+import positions
 import pytest
 import sockets
 from scapy.layers.inet import IP, TCP, fragment
@@ -41,7 +42,8 @@ def started(lab, name, datapath="bpf", *, home=True, **how):
 
 
 def stray(family, slot, data=b""):
-    return ip(PUPPET[family], VIP[family]) / TCP(dport=80, flags="A", ack=slot << 28) / data
+    header = TCP(dport=80, flags="A", ack=slot << 28)
+    return positions.placed(ip(PUPPET[family], VIP[family]) / header / data)
 
 
 def test_junk_is_copied_once_and_draws_no_reset(lab, paris, tokyo, family, datapath):
@@ -51,7 +53,7 @@ def test_junk_is_copied_once_and_draws_no_reset(lab, paris, tokyo, family, datap
         send(lab.client, stray(family, slot))
         wait_until(lambda n=offers: cluster.counters()["dropped_offered"] == 2 * n, "the copies")
     arrived = Counter(
-        (node.name, p[TCP].ack >> 28, "copy" if p[GRE].key & 1 else "hint")
+        (node.name, positions.of_ack(p) >> 28, "copy" if p[GRE].key & 1 else "hint")
         for node, capture in captures.items()
         for p in capture.so_far()
         if is_tunnelled(p) and p[IP].dst == lab.address(node, 4)
@@ -102,7 +104,7 @@ def test_uploads_on_a_wrong_hint_are_copied_on(lab, paris, tokyo, family, outer,
     cluster = started(lab, "flood", slots=256, tunnel_family=outer, encapsulation=encapsulation)
     listener = listen(paris, family)
     client, server = connect(lab, family), accept(listener)
-    transfer(server, client, INTO_THIRD_RANGE - sockets.next_seq(server))
+    transfer(server, client, INTO_THIRD_RANGE - sockets.next_position(server))
     lab.pin(tokyo)
     for size in (100, 500_000):
         transfer(client, server, size)
@@ -115,8 +117,8 @@ def test_uploads_on_a_wrong_hint_are_copied_on(lab, paris, tokyo, family, outer,
 def test_fragments_and_what_is_too_big_are_copied_too(lab, paris, tokyo, home):
     cluster, listener = started(lab, "flood", home=home, slots=256), listen(paris, 4)
     client, server = connect(lab, 4), accept(listener)
-    transfer(server, client, INTO_THIRD_RANGE - sockets.next_seq(server) if home else 0)
-    numbers = {"seq": sockets.next_seq(client), "ack": sockets.next_seq(server)}
+    transfer(server, client, INTO_THIRD_RANGE - sockets.next_position(server) if home else 0)
+    numbers = {"seq": sockets.next_seq(client), "ack": sockets.next_on_wire(server)}
     address, port = client.getsockname()
     lab.pin(tokyo)
 
@@ -143,12 +145,11 @@ def test_a_node_without_the_address_routes_no_copy_on(lab, paris, family):
     assert cluster.counters()["strays_flooded"] == len(packets)
 
 
-def test_a_node_that_relays_the_port_resets_no_copy(lab, paris, tokyo, family):
+def test_a_node_with_stateless_nat_resets_no_copy(lab, paris, tokyo, family):
     cluster, lagos = started(lab, "flood", home=False), lab.nodes[2]
     lagos.nft(STATELESS_NAT)
     lab.pin(lagos)
     sockets.assert_serves(lab, listen(lagos, family, port=8080), family, count=1)
-    assert cluster.status(lagos)["relayed"]
     lab.pin(paris)
     listener = listen(paris, family)
     client, server = connect(lab, family), accept(listener)
@@ -179,7 +180,7 @@ def test_a_claim_stops_the_copying(lab, paris, tokyo, family, datapath, home):
     cluster = started(lab, "flood-learn", datapath, home=home, slots=256)
     listener = listen(paris, family)
     client, server = connect(lab, family), accept(listener)
-    transfer(server, client, INTO_THIRD_RANGE - sockets.next_seq(server) if home else 0)
+    transfer(server, client, INTO_THIRD_RANGE - sockets.next_position(server) if home else 0)
     copier = lab.nodes[2] if home else tokyo  # homed, the hint leads to the third node
     lab.pin(tokyo)
     transfer(client, server, 1)

@@ -1,9 +1,10 @@
-"""Homed handshakes: the swap of the request socket must not show."""
+"""Homed handshakes: translation must not show."""
 
 import select
 import socket
 import time
 
+import positions
 import pytest
 import sockets
 from scapy.layers.inet import TCP, IPOption_NOP, fragment
@@ -12,7 +13,6 @@ from scapy.layers.l2 import ARP, Ether
 from sockets import PLAN, accept, assert_works, connect, is_homed, listen, receive, tcp_info
 from wire import PUPPET, Capture, Puppet, ip, is_synack, mac, send
 
-from anycastd.datapath import hooks
 from netns_lab.host import wait_until
 from netns_lab.topology import VIP
 
@@ -68,7 +68,7 @@ def test_a_lost_final_ack_is_asked_for_again_with_the_same_isn(lab, paris, runni
     puppet = Puppet(lab, family)
     first = puppet.syn()
     assert puppet.expect(is_synack).seq == first.seq
-    assert first.seq in PLAN.start_window(0)
+    assert positions.of_seq(first) in PLAN.start_window(0)
     puppet.send(puppet.ack())
     accept(listener).send(b"hello")
     assert puppet.expect(carries_data).seq == first.seq + 1
@@ -98,7 +98,7 @@ def test_ip_options_and_extension_headers(lab, paris, tokyo, running, family):
     else:
         layers /= IPv6ExtHdrDestOpt()
     puppet = Puppet(lab, family, layers=layers)
-    assert puppet.syn().seq in PLAN.start_window(0)
+    assert positions.of_seq(puppet.syn()) in PLAN.start_window(0)
     lab.pin(tokyo)
     puppet.send(puppet.ack(2, b"cd"), puppet.ack(0, b"ab"))
     assert receive(accept(listener), 4) == b"abcd"
@@ -156,18 +156,6 @@ def send_at_once(lab, paris, packets):
     send(lab.client, *packets)
     link.send(answer)
     paris.sysctl({"net.ipv4.conf.eth0.arp_ignore": 0})
-
-
-def test_a_swap_that_the_first_data_finishes_frees_its_place(lab, paris, running):
-    listener = listen(paris, 4)
-    puppets = [Puppet(lab, 4, 40000 + i) for i in range(8)]
-    for puppet in puppets:
-        puppet.syn()
-    send_at_once(lab, paris, [s for p in puppets for s in (p.ack(), p.ack(0, b"GET"))])
-    assert [receive(accept(listener), 3) for _ in puppets] == [b"GET"] * 8
-    with paris.entered():
-        arriving = hooks.running_maps()["arriving"]
-    assert not any(memoryview(arriving.get(i)).cast("q")[1] for i in range(4096))
 
 
 def test_sixteen_final_acks_at_once_for_five_places(lab, paris, running):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import sockets
 from scapy.layers.inet import TCP
-from sockets import accept, assert_is_reset, assert_works, connect, listen, next_seq, transfer
+from sockets import accept, assert_is_reset, assert_works, connect, listen, transfer
 from test_lifecycle import snapshot
 from wire import Capture, is_synack
 
@@ -34,7 +34,7 @@ def test_flows_and_explain_follow_a_connection_out_of_its_range(lab, paris, toky
     expected = {"client": me, "service": name_of((VIP[family], 80)), "owner": "paris"}
     young = expected | {
         "state": "established",
-        "ack": next_seq(server),
+        "ack": sockets.next_on_wire(server),
         "range_of": "paris",
         "announced": False,
         "strategy": "sequence",
@@ -76,7 +76,7 @@ def test_each_reset_is_logged_and_explained(lab, paris, tokyo, cluster, fate, re
     me = name_of(client.getsockname())
     wait_until(lambda: cluster.status(tokyo)["synced"], "sync")
     lab.pin(tokyo)
-    sockets.forget(server) if fate == "forgets" else cluster.teardown(paris)
+    sockets.lose(lab, [server]) if fate == "forgets" else cluster.teardown(paris)
     assert_is_reset(client)
 
     report = cluster.ask(tokyo, "explain", me)
@@ -98,7 +98,7 @@ def test_connections_behind_dnat_are_listed(lab, paris, tokyo, running, family):
     with connect(lab, family) as client, accept(listener):
         [found] = running.ask(tokyo, "explain", name_of(client.getsockname()))["connections"]
     assert found["state"] == "translated"
-    assert [node["action"] for node in found["nodes"]] == ["ask", "deliver"]
+    assert [node["action"] for node in found["nodes"]] == ["forward", "deliver"]
 
 
 @pytest.mark.parametrize("client", ["nobody", "192.0.2.2:0", "192.0.2.2:http", "[192.0.2.2"])
@@ -158,7 +158,9 @@ def test_an_observer_spoils_nothing_for_active_peers(family):
             lab.pin(owner)
             with listen(owner, family) as listener:
                 pairs += [(connect(lab, family), accept(listener)) for _ in range(60)]
-        hinted_wrongly = [pair for pair in pairs[60:] if next_seq(pair[1]) < 1 << 30][:3]
+        hinted_wrongly = [pair for pair in pairs[60:] if sockets.next_position(pair[1]) < 1 << 30][
+            :3
+        ]
         cluster.start("bpf", [paris], "--observe")
         cluster.start("bpf", [tokyo, lagos])
         cluster.await_sync()

@@ -2,9 +2,9 @@
 
 import os
 
+import positions
 import pytest
 import sockets
-from scapy.layers.inet import TCP
 from sockets import accept, assert_serves, connect, listen
 from wire import Capture, is_synack, mac
 
@@ -73,14 +73,14 @@ def test_a_device_stacked_on_the_uplink(lab, cluster, kind, syncookies):
 
 
 def test_a_timestamp_is_homed_once_behind_a_stacked_device(lab, paris):
-    """At 2 slots one ISN in 16 needs no folding, and its SYN-ACK looks new to both devices."""
+    """At 2 slots one ISN in 16 needs no delta, and its SYN-ACK would look new to both devices."""
     paris.ip("address flush dev eth0 scope global", "link add top link eth0 type macvlan")
     readdress(lab, paris, "top")
     Cluster(lab, strategy=Strategy("timestamp"), slots=2).start("bpf")
     listener, capture = listen(paris, 4), Capture(lab.client)
     for _ in range(150):
         with connect(lab, 4), accept(listener):
-            stamp = dict(capture.wait_for(is_synack)[TCP].options)["Timestamp"][0]
+            stamp = positions.of_timestamp(capture.wait_for(is_synack))
             assert stamp in RangePlan(2).start_window(0)
 
 

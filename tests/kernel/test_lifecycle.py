@@ -10,9 +10,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import positions
 import pytest
 import sockets
-from sockets import accept, assert_serves, assert_works, connect, is_homed, listen
+from sockets import accept, assert_serves, connect, is_homed, listen
 from wire import Puppet
 
 from anycastd.datapath import hooks, libbpf
@@ -96,7 +97,8 @@ def test_status(lab, paris, cluster):
             {"name": "tokyo", "slot": 1, "address": "10.0.2.2", "state": "synced", "problem": None}
             | {"sync_works": True, "tunnel_works": True, "path_mtu": 1500, "site": None}
         ],
-        "relayed": [],
+        "flow_table": {"entries": 0, "half_open": 0, "max_flows": 1_000_000},
+        "unhomed_interfaces": [],
         "announced": 0,
         "learned": 0,
     }
@@ -149,7 +151,7 @@ def test_a_stalled_daemon_counts_what_its_queue_could_not_hold(lab, paris, tokyo
     cluster.stop(paris)  # which would reset these
     lab.pin(tokyo)
     cluster.signal(tokyo, signal.SIGSTOP)
-    stray = bytes(Puppet(lab, 4).segment("A", 1, ack=5))
+    stray = bytes(positions.placed(Puppet(lab, 4).segment("A", 1, ack=5)))
     with lab.client.entered():
         raw = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_RAW)
     for _ in range(10_000):
@@ -191,7 +193,7 @@ def test_later_runs_take_the_hooks_over_with_no_gap(lab, paris, running):
             done.set()
     assert running.counters(paris)["homed"] == made.result() > 100
     assert not lab.wire().resets
-    assert snapshot(paris)["programs"] == [[], [], ["anycastd_in"], ["anycastd_out"]]
+    assert snapshot(paris)["programs"] == [["anycastd_hold"], [], ["anycastd_in"], ["anycastd_out"]]
     assert snapshot(paris)["rules"].count("meta mark") == 2
 
 
@@ -227,34 +229,6 @@ def test_a_running_daemon_has_no_rival(paris, running, tmp_path):
     assert not (tmp_path / "other").exists()
 
 
-@pytest.mark.parametrize("daemon", ["lives", "was killed", "lost its directory"])
-def test_teardown_leaves_the_host_as_found_and_connections_alive(
-    lab, paris, cluster, datapath, daemon
-):
-    before = snapshot(paris)
-    cluster.start(datapath)
-    assert snapshot(paris) != before
-    pairs = []
-    for family in (4, 6):
-        listener = listen(paris, family)
-        pairs.append((connect(lab, family), accept(listener)))
-    if daemon != "lives":
-        cluster.stop(paris, signal.SIGKILL)
-    if daemon == "lost its directory":
-        shutil.rmtree(run_dir(paris))
-
-    cluster.teardown(paris)
-
-    assert snapshot(paris) == before
-    assert paris.run("ss", "--unix", "--listening", "--no-header") == ""
-    for client, server in pairs:
-        assert is_homed(server)
-        assert_works(client, server)
-    again = anycastd(paris, "teardown", "--run-dir", run_dir(paris))
-    assert (again.returncode, again.stdout) == (0, "There was nothing to tear down.\n")
-    assert snapshot(paris) == before
-
-
 def test_the_operators_rules_and_tc_filters_keep_running(lab, paris, cluster):
     for command in (
         "iptables -t raw -A PREROUTING -p udp -j DROP",
@@ -267,31 +241,13 @@ def test_the_operators_rules_and_tc_filters_keep_running(lab, paris, cluster):
     before = snapshot(paris)
     cluster.start("bpf-queue", [paris])
     with listen(paris, 4) as listener, connect(lab, 4, source_port=40001):
-        assert is_homed(accept(listener))
+        server = accept(listener)
+        assert is_homed(server)
+        sockets.abort(server)
     listing = json.loads(paris.run("tc", "-json", "-stats", "actions", "list", "action", "mirred"))
     assert listing[1]["actions"][0]["stats"]["packets"] >= 2
     cluster.teardown(paris)
     assert snapshot(paris) == before
-
-
-@pytest.mark.parametrize("syncookies", [1, 2])
-def test_teardown_lets_a_homed_handshake_finish(lab, paris, running, syncookies):
-    paris.sysctl({"net.ipv4.tcp_syncookies": syncookies})
-    listener = listen(paris, 4)
-    puppet = Puppet(lab, 4)
-    puppet.syn()
-    final_ack = puppet.ack()
-
-    def egress_is_off():
-        with paris.entered():
-            return not hooks.ours(hooks.all_interfaces()[1], libbpf.TCX_EGRESS)
-
-    with ThreadPoolExecutor(1) as pool:
-        ending = pool.submit(running.teardown, paris)
-        wait_until(egress_is_off, "teardown to begin")
-        puppet.send(final_ack)
-        ending.result()
-    assert is_homed(accept(listener))
 
 
 def test_teardown_from_another_namespace(lab, paris, tokyo, cluster):
@@ -334,9 +290,9 @@ def library(name):
     return next(line.split()[-1] for line in listing if line.split()[0] == name)
 
 
-def without_the_kfunc(tmp_path):
+def like_linux_5(tmp_path):
     types = Path("/sys/kernel/btf/vmlinux").read_bytes()
-    (tmp_path / "btf").write_bytes(types.replace(b"assign_tcp_reqsk\0", b"assign_tcp_reqsX\0"))
+    (tmp_path / "btf").write_bytes(types.replace(b"mem_cache_alloc\0", b"mem_cache_alloX\0"))
     return hiding((tmp_path / "btf", "/sys/kernel/btf/vmlinux"))
 
 
@@ -363,10 +319,10 @@ def without_btf(tmp_path):
         (lambda _: hiding(("/dev/null", library("libbpf.so.1"))), "apt install libbpf1"),
         (lambda _: hiding(("/dev/null", tool("iptables"))), "apt install iptables"),
         (without_btf, "CONFIG_DEBUG_INFO_BTF"),
-        (without_the_kfunc, "boot Linux 6.9 or newer"),
+        (like_linux_5, "boot Linux 6.1 or newer"),
         (with_failing_ip6tables, "no such target"),
     ],
-    ids=["privilege", "container", "libbpf", "iptables", "btf", "kfunc", "rule"],
+    ids=["privilege", "container", "libbpf", "iptables", "btf", "old", "rule"],
 )
 def test_what_is_missing_gives_one_sentence_and_installs_nothing(
     paris, cluster, tmp_path, handicap, advice
@@ -423,5 +379,6 @@ def test_peers_by_another_interface_under_any_rp_filter(
     with listen(paris, 4) as listener:
         assert_serves(lab, listener, 4)
     assert paris.run("sysctl", "-n", "net.ipv4.conf.lo.forwarding") == f"{min(rp_filter, 1)}\n"
-    cluster.teardown(paris)
+    lab.pin(paris)
+    cluster.call(paris, "teardown", "--wait")
     assert snapshot(paris) == before

@@ -36,10 +36,10 @@ def test_timestamps_are_homed_in_every_kind_of_handshake(lab, paris, tokyo, fami
         tokyo.sysctl({"net.ipv4.tcp_syncookies": syncookies})
         naming.assert_timestamps_stay_home(lab, listener, family, PLAN.start_window(1))
     counters = cluster.counters(tokyo)
-    assert (counters["timestamps_homed"], counters["cookies_accepted"]) == (2, 1)
+    assert (counters["timestamps_homed"], counters["homed_cookie"]) == (2, 1)
 
 
-def test_a_handshake_outlasts_its_entry_and_a_change_of_strategy(lab, paris, family):
+def test_a_handshake_outlasts_a_teardown_and_a_change_of_strategy(lab, paris, family):
     cluster, listener = started(lab, "timestamp"), listen(paris, family)
     puppet = Puppet(lab, family)
     first = dict(puppet.syn().options)["Timestamp"][0]
@@ -52,21 +52,6 @@ def test_a_handshake_outlasts_its_entry_and_a_change_of_strategy(lab, paris, fam
     assert accept(listener).recv(5) == b"hello"
     answer = puppet.expect(lambda segment: segment.flags == "A")
     assert 0 < dict(answer.options)["Timestamp"][0] - first < 60_000
-
-
-def test_so_does_one_whose_isn_needed_no_folding(lab, paris, family):
-    """With two slots, that is one in 16."""
-    cluster, listener = started(lab, "timestamp", slots=2), listen(paris, family)
-    puppet, acks = Puppet(lab, family), []
-    for port in range(40000, 40080):
-        puppet.source_port = port
-        puppet.syn()
-        acks.append(puppet.ack(0, b"hello"))
-    cluster.teardown(paris)
-    cluster.start("bpf", [paris])
-    puppet.send(*acks)
-    for server in [accept(listener) for _ in acks]:
-        assert server.recv(5) == b"hello"
 
 
 def test_only_clients_without_timestamps_and_old_connections_are_announced(lab, paris, family):

@@ -2,6 +2,7 @@
 
 import socket
 
+import positions
 import pytest
 import sockets
 from bench import CHECKSUM_COMPLETE, DROP, NEXT, REDIRECT, SECRETS, Bench, ends, from_peer, to_peer
@@ -48,7 +49,7 @@ def test_two_kernels_pass_a_geneve_probe_back_and_forth(paris, outer, secret):
 @outer_families
 def test_geneve_keeps_a_cards_sum_right(paris, outer, family):
     bench = Bench(paris, outer, encapsulation="geneve")
-    stray = ip(PUPPET[family], VIP[family]) / TCP(dport=80, flags="A") / b"odd"
+    stray = positions.placed(ip(PUPPET[family], VIP[family]) / TCP(dport=80, flags="A") / b"odd")
     assert bench.run(stray, family, CHECKSUM_COMPLETE).verdict == REDIRECT
     assert bench.run(from_peer(bench.role, stray), outer, CHECKSUM_COMPLETE).verdict == NEXT
 

@@ -1,8 +1,9 @@
 """What spares a packet its lookups must not change where it goes."""
 
 import socket
-from ipaddress import ip_network
+from ipaddress import ip_address, ip_network
 
+import positions
 import pytest
 import sockets
 from bench import NEXT, REDIRECT, Bench, from_peer, to_peer
@@ -10,6 +11,7 @@ from scapy.layers.inet import TCP
 from wire import PUPPET, ip, mac
 
 from anycastd.core.flows import flow_of
+from anycastd.core.origin import Origins
 from anycastd.core.ranges import Span
 from anycastd.core.segment import parse_segment
 from anycastd.core.services import Service
@@ -17,7 +19,7 @@ from netns_lab import Lab, Layout
 from netns_lab.host import wait_until
 from netns_lab.topology import VIP
 
-PEERS, OURS = 0x00000100, 0x10000100  # numbers in the two home ranges
+PEERS, OURS = 0x00000100, 0x10000100  # positions in the two home ranges
 # A note may expire at any moment, and one that has can do no harm. Not all of these will have.
 PORTS = range(40000, 40020)
 
@@ -34,7 +36,8 @@ def bench(node):
 
 
 def segment(family, port, ack, flags="A"):
-    return bytes(ip(PUPPET[family], VIP[family]) / TCP(sport=port, dport=80, ack=ack, flags=flags))
+    header = TCP(sport=port, dport=80, ack=ack, flags=flags)
+    return bytes(positions.placed(ip(PUPPET[family], VIP[family]) / header))
 
 
 def conjure(node, family, port, number):
@@ -112,9 +115,11 @@ def test_a_note_is_for_one_flow_alone(node, bench, family):
     """Twice as many strangers as there are places for notes."""
     held = {port: conjure(node, family, port, PEERS) for port in PORTS}
     stray, at = bytearray(segment(family, 0, PEERS)), 20 if family == 4 else 40
+    client, service = (ip_address(each[family]).packed for each in (PUPPET, VIP))
     own = [segment(family, port, PEERS) for port in held]
     for port in range(1 << 15):
-        stray[at : at + 2] = port.to_bytes(2)
+        ack = Origins.of(positions.ORIGIN_KEY, client, service, port, 80).sequence + PEERS
+        stray[at : at + 2], stray[at + 8 : at + 12] = port.to_bytes(2), (ack % 2**32).to_bytes(4)
         assert bench.inject(stray, family).verdict == REDIRECT
         if port % 1024 == 1023:
             assert {bench.inject(packet, family).verdict for packet in own} == {NEXT}
@@ -132,5 +137,6 @@ def test_the_longest_prefix_decides_among_few_and_among_many(node, family, count
     for address in (base[-1] + 1, *(prefix[-1] for prefix in prefixes)):
         for port in range(99, 101 + len(prefixes)):
             packet = ip(PUPPET[family], str(address)) / TCP(dport=port, flags="A", ack=PEERS)
+            positions.placed(packet)
             is_ours = any(address in each.prefix and port in each.ports[0] for each in services)
             assert bench.inject(packet, family).verdict == (REDIRECT if is_ours else NEXT)

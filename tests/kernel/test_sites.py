@@ -19,6 +19,7 @@ from sockets import (
 )
 
 from anycastd.core.ranges import RangePlan
+from anycastd.datapath import hooks
 from netns_lab import Lab, launcher, traffic
 from netns_lab.host import LabError, wait_until
 from netns_lab.sites import Sites, layout_for
@@ -195,7 +196,8 @@ def test_another_site_asks_for_a_connection_that_no_row_names(start):
     pairs = [rig.open(family) for family in FAMILIES * 15]
     rig.change("paris", 'hash_key = "all rows move"\n')
     for server in sites.servers("paris"):
-        server.sysctl({"net.ipv4.tcp_syncookies": 0})  # from now on, nothing is homed
+        with server.entered():  # from now on nothing is homed, as if the table were full
+            hooks.running_maps()["flow_usage"].put(0, (1 << 40).to_bytes(16, "little"))
     pairs += [rig.open(family) for family in FAMILIES * 3]
     sites.await_sync()
     lab.pin(lab.host("tokyo-d1"))

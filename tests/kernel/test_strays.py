@@ -4,6 +4,7 @@ import contextlib
 import socket
 from itertools import pairwise
 
+import positions
 import pytest
 import sockets
 from scapy.layers.inet import TCP
@@ -24,7 +25,9 @@ def assert_nothing_diverted(lab, cluster):
 
 
 @pytest.mark.parametrize("syncookies", [1, 2])
-def test_every_isn_is_in_its_window_and_unpredictable(lab, running, family, syncookies):
+def test_every_isn_is_in_its_window_and_all_its_bits_are_unpredictable(
+    lab, running, family, syncookies
+):
     for slot, node in enumerate(lab.nodes):
         node.sysctl({"net.ipv4.tcp_syncookies": syncookies})
         listener = listen(node, family)
@@ -33,13 +36,14 @@ def test_every_isn_is_in_its_window_and_unpredictable(lab, running, family, sync
         for port in range(20000 + 1000 * slot, 20500 + 1000 * slot):
             with connect(lab, family, source_port=port):
                 sockets.abort(accept(listener))
-        isns = [packet[TCP].seq for packet in capture.so_far() if is_synack(packet)]
+        synacks = [packet[TCP] for packet in capture.so_far() if is_synack(packet)]
+        isns = [each.seq for each in synacks]
 
         assert len(isns) >= 500
-        assert all(isn in PLAN.start_window(slot) for isn in isns)
+        assert all(positions.of_seq(each) in PLAN.start_window(slot) for each in synacks)
         # Each bit is a fair coin, in the numbers and in the steps between them, to seven sigma.
         for numbers in (isns, [after - before for before, after in pairwise(isns)]):
-            for bit in range(PLAN.entropy_bits):
+            for bit in range(32):
                 assert 0.34 < sum(number >> bit & 1 for number in numbers) / len(numbers) < 0.66
 
 
@@ -73,7 +77,7 @@ def test_other_ports_and_addresses_are_untouched(lab, paris, tokyo, cluster, dat
         sockets.assert_serves(lab, listener, family, count=10, **where)
         synacks = [packet[TCP] for packet in capture.so_far() if is_synack(packet)]
         assert {dict(each.options)["MSS"] for each in synacks} == {1460 if family == 4 else 1440}
-        assert not all(each.seq in PLAN.start_window(0) for each in synacks)
+        assert not all(positions.of_seq(each) in PLAN.start_window(0) for each in synacks)
 
     with listen(paris, family, port=8081) as listener, connect(lab, family, port=8081) as client:
         lab.pin(tokyo)

@@ -3,6 +3,7 @@
 import socket
 import struct
 
+import positions
 import pytest
 import sockets
 from bench import DROP, KEY, NEXT, REDIRECT, SECOND_KEY, Bench
@@ -42,7 +43,8 @@ def bench(request):
 
 
 def stray(family, destination=None, port=80, **fields):
-    return ip(PUPPET[family], destination or VIP[family]) / TCP(dport=port, flags="A", **fields)
+    header = TCP(dport=port, flags="A", **fields)
+    return positions.placed(ip(PUPPET[family], destination or VIP[family]) / header)
 
 
 def through_tunnel(bench, inner, family, *, source=None, **fields):

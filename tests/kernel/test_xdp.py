@@ -6,6 +6,7 @@ import signal
 import socket
 from ipaddress import ip_network
 
+import positions
 import pytest
 import sockets
 from bench import ETHERTYPE, REDIRECT, Bench, to_peer
@@ -25,13 +26,13 @@ from netns_lab.scenarios import SCENARIOS
 from netns_lab.topology import VIP
 
 PASS, SEND = 2, 3
-PEERS, OURS = 0x00000100, 0x10000100  # numbers in the two home ranges
+PEERS, OURS = 0x00000100, 0x10000100  # positions in the two home ranges
 OUR_MAC, GATEWAY, SENDER = (bytes([2, 0, 0, 0, 0, last]) for last in (1, 2, 3))
 
 
 def stray(family, data=b"", **fields):
     fields = {"sport": 40000, "dport": 80, "ack": PEERS, "flags": "A", **fields}
-    return ip(PUPPET[family], VIP[family]) / TCP(**fields) / data
+    return positions.placed(ip(PUPPET[family], VIP[family]) / TCP(**fields) / data)
 
 
 class Stage(Bench):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import sockets
 from click.testing import CliRunner
 from sockets import accept, assert_is_reset, assert_works, connect, listen
 
+from anycastd import keyfile
 from anycastd.cli import main
 from netns_lab import Lab, Layout
 from netns_lab.host import run, wait_until
@@ -66,7 +68,7 @@ def captured(tmp_path_factory):
             assert pairs[0][0].recv(1) == b""
             sockets.abort(pairs[1][0])
             sockets.abort(pairs[2][1])
-            sockets.forget(pairs[3][1])
+            sockets.lose(lab, [pairs[3][1]])
             assert_is_reset(pairs[3][0])
             with pytest.raises(ConnectionRefusedError):
                 connect(lab, family, source_port=5)
@@ -78,6 +80,7 @@ def captured(tmp_path_factory):
         assert_is_reset(client)
         config = directory / "cluster.toml"
         config.write_text(cluster.file.read_text())
+        shutil.copy(lab.directory / "cluster.key", directory)
         for name in FORMS:
             wait_until(
                 lambda n=name: (
@@ -112,6 +115,23 @@ def test_each_connections_home_and_who_reset_it(captured, form):
         ("4", "paris", ("anycastd", "paris")),
         ("5", None, ("closed_port", None)),
     ] * 2 + [("6", "paris", ("other_node" if sees_nodes else "kernel", None))]
+
+
+@pytest.mark.xdist_group("captures")
+def test_only_the_key_tells_a_connections_home(captured, tmp_path):
+    config = tmp_path / "cluster.toml"
+    config.write_text((captured / "cluster.toml").read_text())
+    result = explain(captured / "cooked", config)
+    assert "cluster.key does not exist" in result.stderr
+    assert "no connection's home can be told" in result.stderr
+    assert [" unknown " in line for line in result.stdout.splitlines()[1:]] == [True] * 11
+    assert "reset by anycastd on paris" in result.stdout
+
+    keyfile.generate(tmp_path / "cluster.key")
+    assert [each["home"] for each in stories(captured / "cooked", config)].count("paris") < 4
+    second = f'[cluster]\nsecond_key_file = "{captured}/cluster.key"'
+    config.write_text(config.read_text().replace("[cluster]", second))
+    assert sum(bool(each["home"]) for each in stories(captured / "cooked", config)) == 9
 
 
 @pytest.mark.xdist_group("captures")
@@ -151,6 +171,12 @@ def test_the_report_and_its_captures(tmp_path):
         assert "#c0172b" in stock  # the colour of a reset
         assert "#c0172b" not in ours
         assert ours.count("circle") > 20
+        axes = [
+            [t.text for t in g.findall("{*}text")[1:] if "on " not in t.text]
+            for g in figure.findall("{*}g")
+        ]
+        assert axes[0] == axes[1]
+    assert "keyed origin" in "".join(numbers.itertext())
 
     for side, expected in (("control", (None, True)), ("anycastd", ("paris", False))):
         directory = kept / "syn-only" / side

@@ -82,6 +82,10 @@ def test_inspection(monkeypatch, offloads):
     assert not complaints(runner.play(SCENARIOS["gateway-appliance"], setup))
 
 
+def test_every_host_is_homed():
+    assert not complaints(runner.play(SCENARIOS["every-host"], runner.Setup("bpf")))
+
+
 def test_dns_beside_anycast():
     assert not complaints(runner.play(SCENARIOS["dns-failover"], runner.Setup()))
 

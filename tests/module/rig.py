@@ -8,6 +8,7 @@ import select
 import socket
 from collections import Counter
 
+import positions
 from bench import KEY, from_peer, make_role
 from scapy.layers.inet import TCP
 from scapy.layers.l2 import GRE
@@ -20,13 +21,13 @@ from anycastd.datapath.tcprst import Flag
 from netns_lab.topology import VIP
 
 SLOT = 1  # of the rig's node; its peers have 0 and the last
-OF_A_PEER, OF_NOBODY = 0x00000005, 0x70000000  # ACK numbers
+OF_A_PEER, OF_NOBODY = 0x00000005, 0x70000000  # positions
 PORTS = itertools.count(10000)  # of clients: a lab outlasts its test's sockets
 
 
 def stray(family, ack=OF_A_PEER, destination=None, port=80, **fields):
     header = TCP(dport=port, flags="A", ack=ack, **fields)
-    return ip(PUPPET[family], destination or VIP[family]) / header
+    return positions.placed(ip(PUPPET[family], destination or VIP[family]) / header)
 
 
 @contextlib.contextmanager
@@ -66,6 +67,7 @@ class Rig:
         with self.node.entered():
             self.tunnel = gre_device.ensure(self.role.node.address)
             self.device.configure(self.config(flags))
+            self.device.set_origin_key(self.role.view.origin_key)
             gre_device.bring_up(self.tunnel)
         self._counted = Counter()
 

@@ -197,7 +197,7 @@ def test_dnat_carries_its_own_connections_and_gives_up_strays(lab, paris, rig, f
         foreign = bytes(stray(family) / b"as the client sent it")
         [record], _ = rig.meet(foreign)
         assert (record.data[record.ip_offset :], record.way.slot) == (foreign, None)
-        assert record.way.is_translated
+        assert record.way.is_for_stack
         assert rig.device.judge([read_stray(foreign).question]) == bytes([Fit.NOTHING])
         rig.device.put(Table.LEARNED, [release_key(read_stray(foreign).flow, 0x12345678)], SLOT)
         assert rig.meet(foreign)[0]

@@ -2,6 +2,7 @@
 
 import socket
 
+import positions
 import pytest
 import sockets
 from rig import PORTS, SLOT, Rig, sysctl
@@ -36,7 +37,7 @@ def test_only_a_services_handshakes_are_homed_and_clamped(lab, paris, rig, famil
                     sockets.abort(accept(listener))
         seen = synacks(capture)
         assert {dict(each.options)["MSS"] for each in seen} == {mss - 20 * (family == 6)}
-        assert all(each.seq in WINDOW for each in seen) == (port == 80)
+        assert all(positions.of_seq(each) in WINDOW for each in seen) == (port == 80)
         assert len({each.seq for each in seen}) == 8
     assert not rig.reader.read()
 
@@ -44,10 +45,10 @@ def test_only_a_services_handshakes_are_homed_and_clamped(lab, paris, rig, famil
 def test_a_retransmitted_synack_keeps_its_isn_whether_homed_or_from_before(lab, paris, family):
     with listen(paris, family) as listener:
         early, late = (Puppet(lab, family, next(PORTS)) for _ in range(2))
-        while early.syn().seq in WINDOW:
+        while positions.of_seq(early.syn()) in WINDOW:
             early.source_port = next(PORTS)
         with Rig(lab) as rig:
-            assert late.syn().seq in WINDOW
+            assert positions.of_seq(late.syn()) in WINDOW
             for puppet in (early, late):
                 puppet.capture = Capture(lab.client)
                 assert puppet.expect(is_synack).seq == puppet.synack.seq
@@ -91,7 +92,7 @@ def test_fast_open(lab, paris, rig, family):
                     assert server.recv(5) == b"early"
                     assert_works(client, server, 3000)
     assert sockets.kernel_counter(paris, "TcpExtTCPFastOpenPassive") - before == 4
-    assert all(each.seq in WINDOW for each in synacks(capture))
+    assert all(positions.of_seq(each) in WINDOW for each in synacks(capture))
     assert not rig.counted()["queued"]
 
 
@@ -116,7 +117,9 @@ def test_a_cookie_keeps_the_options_that_the_kernels_would(lab, paris, cookies, 
 
 def test_a_full_syn_queue_switches_to_homed_cookies(lab, paris, rig, family):
     with listen(paris, family, backlog=2) as listener:
-        assert all(Puppet(lab, family, next(PORTS)).syn().seq in WINDOW for _ in range(5))
+        assert all(
+            positions.of_seq(Puppet(lab, family, next(PORTS)).syn()) in WINDOW for _ in range(5)
+        )
         for _ in range(20):
             with connect(lab, family) as client, accept(listener) as server:
                 assert is_homed(server, SLOT)
@@ -183,7 +186,7 @@ def test_an_mptcp_listener(lab, paris, rig, family, syncookies):
                 with accept(listener) as server:
                     assert_works(client, server)
                     assert not protocol or server.getsockopt(SOL_MPTCP, MPTCP_INFO, 64)
-    assert [each.seq in WINDOW for each in synacks(capture)] == [True, True]
+    assert [positions.of_seq(each) in WINDOW for each in synacks(capture)] == [True, True]
 
 
 def test_signed_segments_are_left_alone(lab, paris, rig, family):

@@ -15,7 +15,7 @@ from rig import Rig, stray
 from scapy.layers.inet import IP, UDP
 from scapy.layers.inet6 import IPv6
 from scapy.layers.l2 import GRE
-from sockets import accept, connect, listen, next_seq, transfer
+from sockets import accept, connect, listen, next_position, transfer
 from wire import PUPPET, Capture, ip, send
 
 from anycastd.core.decision import Action, Line
@@ -140,7 +140,7 @@ def test_high_water_and_close_come_once_each(lab, paris, family):
     plan = RangePlan(256)
     with Rig(lab, slots=256) as rig, listen(paris, family) as listener:
         client, server = connect(lab, family), accept(listener)
-        transfer(server, client, plan.high_water(1) - next_seq(server))
+        transfer(server, client, plan.high_water(1) - next_position(server))
         transfer(client, server, 100)
         assert not rig.reader.read()
         transfer(server, client, 1)

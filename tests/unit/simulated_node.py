@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from ipaddress import ip_address, ip_network
 
+from positions import ORIGIN_KEY
+
 from anycastd.core.coordinator import Coordinator
 from anycastd.core.decision import Action, View, decide
 from anycastd.core.flows import FLOW_LENGTH, Stray, flow_of
@@ -73,7 +75,7 @@ class Node:
         segment, connection = world.packets[packet]
         flow = flow_of(segment)
         socket = self.sockets.get(flow)
-        view = View(world.plan, SERVICES, self.reachable, self.slot)
+        view = View(world.plan, SERVICES, self.reachable, self.slot, ORIGIN_KEY)
         _, action, slot = decide(
             segment,
             view,
@@ -171,7 +173,9 @@ class Daemon:
         roster = {each.name: each.slot for each in world.nodes}
         journal = Journal(max_backlog=world.backlog)
         self.member = Member(node.name, world.plan.slots, roster, next(world.serial), journal)
-        self.it = Coordinator(self.member, node, node, reset_hold=world.hold, salt=1)
+        self.it = Coordinator(
+            self.member, node, node, reset_hold=world.hold, salt=1, origin_key=ORIGIN_KEY
+        )
         self.it.links = self
         self.dialled, self.backoff, self.next_try = {}, {}, {}
         self.wakes_at = float("inf")

@@ -9,9 +9,11 @@ import itertools
 import random
 from collections import Counter
 
+from positions import ORIGIN_KEY
 from simulated_node import CALM, STORM, Connection, Node
 
 from anycastd.core import asking
+from anycastd.core.flows import Ends
 from anycastd.core.ranges import SPACE, RangePlan
 from peer_sync import transport
 
@@ -103,7 +105,8 @@ class World:
         window = self.plan.start_window(owner.slot)
         is_homed = rng.random() < 0.85
         isn = rng.randint(window.first, window.last) if is_homed else rng.randrange(SPACE)
-        self.connections.append(connection := Connection(owner, port, isn))
+        origin = Ends.of(Connection(owner, port, 0).flow).origins(ORIGIN_KEY).sequence
+        self.connections.append(connection := Connection(owner, port, (origin + isn) % SPACE))
         owner.sockets[connection.flow] = connection
         self.talk(connection, rng.choice([0, 0.1, 1]) * self.plan.bytes_at_home)
 

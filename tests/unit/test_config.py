@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from anycastd import config, keyfile
 from anycastd.cli import main
-from anycastd.core.ranges import SLOT_COUNTS, RangePlan
 
 SOUND = """
 [cluster]
@@ -230,24 +229,6 @@ def test_a_second_key(save, tmp_path):
 def test_a_very_short_reset_hold_draws_a_warning(save):
     [warning] = config.load(save(SOUND.replace("reset_hold = 5", "reset_hold = 0.5"))).warnings
     assert "lost probes" in warning
-
-
-@pytest.mark.parametrize(
-    ("slots", "slot", "advice"),
-    [(32, 3, None), (64, 3, "would fit in 16 slots"), (256, 200, "for its address alone")],
-)
-def test_check_warns_of_thin_entropy(save, slots, slot, advice):
-    text = SOUND.replace("slots = 16", f"slots = {slots}").replace("slot = 3", f"slot = {slot}")
-    result = anycastd("check", "--config", save(text))
-    assert result.exit_code == 0
-    assert advice in result.stderr if advice else not result.stderr
-
-
-def test_the_table_of_entropy_in_the_docs_is_right():
-    page = (Path(__file__).parents[2] / "docs/security.md").read_text()
-    for plan in map(RangePlan, SLOT_COUNTS):
-        bits = plan.entropy_bits
-        assert f"| {plan.slots} | {bits} | {1 << bits:,} | {plan.guesses_for_a_cookie:,} |" in page
 
 
 OPERATED = SOUND.replace(

@@ -8,7 +8,10 @@ ROOT = Path(__file__).parents[2]
 
 def test_python_and_the_kernel_number_the_counters_alike():
     header = (ROOT / "kernel/bpf/counters.h").read_text()
-    assert tuple(re.findall(r"^\t(\w+),$", header.lower(), re.MULTILINE)) == counters.BPF
+    numbers, number = {}, -1
+    for name, given in re.findall(r"^\t(\w+)(?: = (\d+))?,$", header.lower(), re.MULTILINE):
+        numbers[name] = number = int(given) if given else number + 1
+    assert numbers == counters.BPF
 
 
 def test_the_docs_explain_every_counter_and_no_other():

@@ -5,14 +5,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from anycastd.core.decision import Action, View, decide
+from anycastd.core.origin import Origins
 from anycastd.core.ranges import RangePlan, Span
 from anycastd.core.segment import ACK, RST, SYN, Segment
 from anycastd.core.services import Service, ServiceTable
 from anycastd.core.strategies import STRATEGIES, Policy
 
 VIP = ip_address("198.51.100.25")
-VIEW = View(RangePlan(16), ServiceTable([Service(ip_network(VIP), (range(80, 81),))]), {1, 2}, 0)
-OURS, OF_1, OF_NOBODY = 0x00000100, 0x10000100, 0x70000100
+KEY = bytes(range(16))
+VIEW = View(
+    RangePlan(16), ServiceTable([Service(ip_network(VIP), (range(80, 81),))]), {1, 2}, 0, KEY
+)
+ORIGIN = Origins.of(KEY, bytes(4), VIP.packed, 40000, 80).sequence
+OURS, OF_1, OF_NOBODY = ((ORIGIN + (slot << 28) + 0x100) % 2**32 for slot in (0, 1, 7))
 DELIVER, FORWARD, ASK, DROP, COPY = Action
 
 
@@ -53,7 +58,7 @@ def test_nothing_is_tunnelled_twice(ack, flags, announced_by):
 
 def view_of(strategy, details=0):
     service = Service(ip_network(VIP), (range(80, 81),), policy=STRATEGIES[strategy] | details)
-    return View(VIEW.plan, ServiceTable([service]), VIEW.reachable, VIEW.slot)
+    return View(VIEW.plan, ServiceTable([service]), VIEW.reachable, VIEW.slot, KEY)
 
 
 FLOOD, LEARN, UNHOMED = view_of("flood"), view_of("flood-learn"), view_of("flood", Policy.UNHOMED)

@@ -12,7 +12,10 @@ from anycastd.datapath.nfqueue import MessageReader
 WAYS = {
     None: Way(),
     firewall.MARK: Way(),
-    firewall.MARK | firewall.MARK_TRANSLATED: Way(is_translated=True),
+    firewall.MARK | firewall.MARK_FOR_STACK: Way(is_for_stack=True, ifindex=9),
+    firewall.MARK | firewall.MARK_FOR_STACK | firewall.MARK_RETURNED: Way(
+        is_for_stack=True, ifindex=9, is_returned=True
+    ),
     firewall.MARK | firewall.MARK_FORWARD: Way(0),
     firewall.MARK | firewall.MARK_FORWARD | 255: Way(255),
     firewall.MARK | firewall.MARK_COPY: Way(is_copy=True),
@@ -42,6 +45,8 @@ PACKETS = st.lists(
 def test_no_message_is_misread_for_the_ones_before_it(drawn):
     reader = MessageReader()
     for mark, extras, packet in drawn:
-        head = attribute(INTERFACE, bytes(4)) + (attribute(MARK, mark.to_bytes(4)) if mark else b"")
+        head = attribute(INTERFACE, (9).to_bytes(4)) + (
+            attribute(MARK, mark.to_bytes(4)) if mark else b""
+        )
         message = bytes(32) + head + b"".join(sorted(extras)) + attribute(PAYLOAD, packet)
         assert reader.read([message, message]) == {WAYS[mark]: [packet, packet]}

@@ -13,13 +13,8 @@ def test_the_default_plan():
     assert plan.home_range(3) == Span(0x30000000, 0x3FFFFFFF)
     assert plan.start_window(3) == Span(0x30000000, 0x31FFFFFF)
     assert plan.high_water(3) == 0x3C000000
-    assert plan.entropy_bits == 25
     assert plan.bytes_before_high_water == 160 << 20
     assert plan.bytes_at_home == 224 << 20
-
-
-def test_no_plan_leaves_under_16_bits():
-    assert min(RangePlan(slots).entropy_bits for slots in SLOT_COUNTS) == 21
 
 
 @given(plans, numbers)

@@ -1,0 +1,132 @@
+/* SPDX-License-Identifier: GPL-2.0-only */
+/*
+ * Connections that have no entry, and that no lookup finds: behind stateless NAT, in a conntrack zone,
+ * or on another machine. They are older than the hooks, met a full table, or answer by another path.
+ *
+ * Only the stack can tell such a segment from a dead connection's. So on a port that may hide one,
+ * nobody resets: once no peer has it, the daemon gives it to the stack of the node where it first
+ * arrived, as if we were not there. If a hint has taken it to a peer, that node says yes when the peer
+ * asks, gets it back, and asks by itself.
+ */
+#pragma once
+
+#include "inbound.h"
+#include "syn_note.h"
+
+#define MAX_ANSWERED_PORTS 4096
+#define HIDDEN_SERVER_QUIET SECONDS(600)
+
+/* From a flow without its client to when a hidden server last answered a SYN there, or 0. */
+struct {
+	__uint(type, BPF_MAP_TYPE_LRU_HASH);
+	__uint(max_entries, MAX_ANSWERED_PORTS);
+	__type(key, struct flow);
+	__type(value, __u32);
+} answered_ports SEC(".maps");
+
+static __always_inline struct flow service_end(const struct flow *flow)
+{
+	return (struct flow){ .service = flow->service,
+			      .service_port = flow->service_port,
+			      .family = flow->family };
+}
+
+static __noinline void note_answer(const struct flow *flow, bool is_hidden)
+{
+	struct flow key = service_end(flow);
+	__u32 *last = bpf_map_lookup_elem(&answered_ports, &key), now = ticks() | 1;
+	__u32 value = is_hidden ? now : 0;
+
+	if (!last)
+		bpf_map_update_elem(&answered_ports, &key, &value, BPF_ANY);
+	else if (*last != value && (is_hidden || is_after(now, *last + HIDDEN_SERVER_QUIET)))
+		*last = value;
+}
+
+enum port { PLAIN_PORT, HIDDEN_PORT, UNANSWERED_PORT };
+
+/* Until a SYN has been answered, the daemon's look at the host decides. */
+static __noinline enum port kind_of_port(const struct flow *flow)
+{
+	struct flow key = service_end(flow);
+	__u32 *last = bpf_map_lookup_elem(&answered_ports, &key);
+
+	if (!last)
+		return settings.may_hide_connections ? UNANSWERED_PORT : PLAIN_PORT;
+	return *last ? HIDDEN_PORT : PLAIN_PORT;
+}
+
+static __noinline void note_forwarded(const struct flow *flow)
+{
+	struct stranger_note note = stranger_note_for(flow, 0);
+
+	note.place->forwarded = note.hash;
+}
+
+static __noinline bool was_forwarded(const struct flow *flow)
+{
+	struct stranger_note note = stranger_note_for(flow, 0);
+
+	return note.place->forwarded == note.hash;
+}
+
+/* The connection's next segments go to the stack too. A server's answer opens the entry. */
+static __noinline void put_on_trial(struct __sk_buff *skb, const struct segment *seg)
+{
+	struct connection conn = { .state = ON_TRIAL, .ifindex = skb->ifindex };
+
+	begin(&conn, (struct opening){ .isn = seg->ack - TRIAL_WINDOW,
+				       .first_seq = seg->seq - TRIAL_WINDOW,
+				       .high_water = seg->ack + high_water_mark() - start_window_size(),
+				       .exists = true });
+	conn.sent = conn.acked = seg->ack;
+	conn.window = TRIAL_WINDOW;
+	add_connection(&seg->flow, &conn);
+}
+
+/*
+ * Whether this ends a handshake whose SYN we delivered, and whose SYN-ACK took another path, as under
+ * direct server return. But the SYN may have been lost here, and its copy answered by a peer.
+ */
+static __noinline bool ends_unseen_handshake(const struct segment *seg)
+{
+	union syn_note note;
+	__u32 position;
+
+	if (!may_end_handshake(seg) || seg->offered || kind_of_port(&seg->flow) != UNANSWERED_PORT)
+		return false;
+	note.word = take_syn_note(seg);
+	position = seg->ack - 1 - origins_of(&seg->flow);
+	return note.word && note.isn == (__u16)(seg->seq - 1) &&
+	       !(reachable_peer(speaker_for(slot_at(position))) &&
+		 position - range_start(slot_at(position)) < start_window_size());
+}
+
+/* Has a packet that the daemon has made arrive on the interface that the program is run for. */
+static __noinline int give_to_stack(struct __sk_buff *skb)
+{
+	struct mac own;
+
+	if (link_header_length(skb) &&
+	    (bpf_probe_read_kernel(&own, sizeof(own), BPF_CORE_READ((struct sk_buff *)skb, dev, dev_addr)) ||
+	     bpf_skb_store_bytes(skb, 0, &own, sizeof(own), 0)))
+		return drop(DROPPED_KERNEL_ERROR);
+	skb->tc_index = delivered_tag();
+	return bpf_clone_redirect(skb, skb->ifindex, BPF_F_INGRESS) ? drop(DROPPED_KERNEL_ERROR) : HOOK_NEXT;
+}
+
+/* For a stray that no peer has. */
+static __always_inline int release(struct __sk_buff *skb, const struct segment *seg)
+{
+	struct connection *conn = look_up_flow(&flows, &seg->flow);
+
+	if (conn && conn->state == OPEN && !conn->was_reset) {
+		/* So that the socket sees a wrong ACK number as far off as the client has put it. */
+		if (has_ack_number(seg) &&
+		    translate_inbound(skb, seg, conn->opening.delta, conn->opening.clock_delta))
+			return drop(DROPPED_KERNEL_ERROR);
+	} else if (!conn && may_end_handshake(seg) && !has_socket(skb, &seg->flow)) {
+		put_on_trial(skb, seg);
+	}
+	return give_to_stack(skb);
+}

@@ -1,0 +1,110 @@
+"""Every kind of host is homed: with no daemon to ask, only its numbers can bring a stray home."""
+
+import contextlib
+import os
+import secrets
+import select
+import socket
+import subprocess
+from collections import Counter
+from collections.abc import Iterator
+
+from netns_lab import pairs, servers, traffic
+from netns_lab.host import Host, wait_until
+from netns_lab.host_kinds import KINDS, Server
+from netns_lab.scale import scaled
+from netns_lab.servers import GREETER_PORT, HTTP_PORT
+from netns_lab.stage import Stage
+from netns_lab.topology import FAMILIES, VIP, Lab
+from netns_lab.traffic import MIB, Tally
+
+CADDY_PORT = 8000
+PORTS = (HTTP_PORT, GREETER_PORT, CADDY_PORT)
+
+_EACH = scaled(4, emulated=2)  # connections of each family; the first gets a Fast Open cookie
+_SIZE = scaled(200_000, emulated=20_000)
+_CADDYFILE = """{{
+    admin off
+    auto_https off
+}}
+:{port} {{
+    root * {root}
+    file_server
+}}
+"""
+
+
+def every_host(stage: Stage) -> Iterator[Tally]:
+    """Each kind of host and listener is homed: it survives a detour with every daemon dead."""
+    lab, owner = stage.lab, stage.lab.nodes[0]
+    lab.pin_syns(owner)
+    with stage.killed(lab.nodes):
+        for name, kind in KINDS.items():
+            with kind(lab, owner, GREETER_PORT) as server:
+                failures = [each for f in FAMILIES for each in _exchanges(stage, server, f)]
+            yield Tally(name, len(failures), Counter(filter(None, failures)))
+        yield _from_caddy(stage, owner)
+
+
+def _exchanges(stage: Stage, server: Server, family: int) -> list[str | None]:
+    with server.listen(family) as listener:
+        return [pairs.failure_of(_exchange, stage, server, listener, family) for _ in range(_EACH)]
+
+
+def _exchange(stage: Stage, server: Server, listener: socket.socket, family: int) -> None:
+    hello, service = secrets.token_bytes(20), (VIP[family], GREETER_PORT)
+    with pairs.client_of(stage.lab, family, stage.patience) as client:
+        if server.opens_fast:
+            client.setsockopt(socket.IPPROTO_TCP, pairs.TCP_FASTOPEN_CONNECT, 1)
+        client.connect(service)
+        client.sendall(hello)
+        if listener not in select.select([listener, client], [], [], stage.patience)[0]:
+            client.recv(1)  # which says why
+        with listener.accept()[0] as accepted:
+            accepted.settimeout(stage.patience)
+            pairs.expect(accepted, hello)
+            client.sendall(hello)
+            if accepted not in select.select([accepted, client], [], [], stage.patience)[0]:
+                client.recv(1)
+            pairs.expect(accepted, hello)
+            pairs.exchange(client, accepted, _SIZE)
+            client.shutdown(socket.SHUT_WR)
+            accepted.recv(1)
+        client.recv(1)
+    # Until then the server's end would be left behind by the next change of the host.
+    wait_until(lambda: not server.host.run("ss", "-Ht", "state", "last-ack"), "the last ACK")
+
+
+def _from_caddy(stage: Stage, owner: Host) -> Tally:
+    lab = stage.lab
+    path, content = servers.publish(lab, MIB)
+    with _caddy(lab, owner):
+        is_mptcp = "mptcp" in owner.run("ss", "-Htlni", f"sport = :{CADDY_PORT}")
+        running = [
+            traffic.Download(lab, family, f":{CADDY_PORT}{path}", content)
+            for family in FAMILIES
+            for _ in range(_EACH)
+        ]
+        failures = Counter(filter(None, (each.finish() for each in running)))
+    return Tally("Caddy" + ", on MPTCP" * is_mptcp, len(running), failures)
+
+
+@contextlib.contextmanager
+def _caddy(lab: Lab, host: Host) -> Iterator[None]:
+    (home := host.directory / "caddy").mkdir()
+    (home / "Caddyfile").write_text(_CADDYFILE.format(port=CADDY_PORT, root=servers.web_root(lab)))
+    own = dict.fromkeys(("HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"), str(home))
+    caddy = host.spawn(
+        "caddy",
+        "run",
+        cwd=home,
+        env=os.environ | own,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.STDOUT,
+    )
+    try:
+        wait_until(lambda: host.run("ss", "-Htln", f"sport = :{CADDY_PORT}"), "Caddy to listen")
+        yield
+    finally:
+        caddy.terminate()
+        caddy.wait()

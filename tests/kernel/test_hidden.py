@@ -1,0 +1,147 @@
+"""Connections from before the first `run`, and others that have no entry, whatever serves them."""
+
+import contextlib
+
+import positions
+import pytest
+import sockets
+from sockets import accept, assert_is_reset, assert_serves, assert_works, connect, listen
+from wire import Puppet
+
+from netns_lab import Lab, Layout, host_kinds, links
+from netns_lab.product import Cluster
+from netns_lab.strategies import Strategy
+from netns_lab.topology import FAMILIES, VIP
+
+
+@contextlib.contextmanager
+def stateless_nat_into_a_container(lab, node, port):
+    with host_kinds.behind(lab, node) as (box, inside):
+        rules = "; ".join(
+            f"{ip} daddr {VIP[f]} {ip} daddr set {inside[f]}; "
+            f"{ip} saddr {inside[f]} tcp sport {port} {ip} saddr set {VIP[f]}"
+            for f, ip in ((4, "ip"), (6, "ip6"))
+        )
+        node.sysctl({"net.ipv4.conf.all.accept_local": 1})
+        node.nft(
+            f"table inet t {{ chain c {{ type filter hook prerouting priority raw; {rules}; }}; }}"
+        )
+        yield host_kinds.Server(box, port, inside)
+
+
+KINDS = {
+    name: host_kinds.KINDS[name]
+    for name in (
+        "a container",
+        "kube-proxy",
+        "routed on",
+        "stateless NAT",
+        "a conntrack zone",
+        "TPROXY",
+    )
+} | {"stateless NAT into a container": stateless_nat_into_a_container}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_first_run_resets_no_open_connection(lab, paris, family, kind):
+    """At two slots, the numbers of half of them point to the other node."""
+    with KINDS[kind](lab, paris, 80) as host:
+        listener = host.listen(family)
+        pairs = [(connect(lab, family), accept(listener)) for _ in range(24)]
+        Cluster(lab, slots=2).start("bpf")
+        for client, _ in pairs:
+            client.send(b"still there?")
+        for client, server in pairs:
+            assert server.recv(100) == b"still there?"
+            assert_works(client, server, 3000)
+        lab.pin_syns(paris)  # and now they are known, like any other
+        for pair in pairs:
+            assert_works(*pair, 3000)
+        assert not lab.wire().resets
+
+
+def test_nor_under_a_flood_or_before_any_peer_has_started(lab, paris):
+    with host_kinds.stateless_nat(lab, paris, 80) as host:
+        listener = host.listen(4)
+        pairs = [(connect(lab, 4), accept(listener)) for _ in range(16)]
+        cluster = Cluster(lab, slots=2, strategy=Strategy("flood"))
+        cluster.more["cluster"] = "reset_hold = 1\n"
+        cluster.write_file(2)
+        for node, some in zip(lab.nodes, (pairs[:8], pairs[8:]), strict=True):
+            cluster.start("bpf", [node])
+            for client, server in some:
+                assert_works(server, client, 100)
+    assert not lab.wire().resets
+
+
+@pytest.mark.parametrize("kind", ["a container", "stateless NAT"])
+def test_a_dead_connection_on_such_a_port_gets_its_reset_with_no_retransmission(
+    lab, paris, running, family, kind
+):
+    with KINDS[kind](lab, paris, 80) as host:
+        assert_serves(lab, host.listen(family), family, count=1)
+        for slot in range(3):  # ours, the peer's, nobody's
+            puppet = Puppet(lab, family, 50000 + slot)
+            dead = positions.placed(puppet.segment("A", 1, (slot << 28) + 5))
+            puppet.send(dead)
+            assert puppet.expect(lambda segment: segment.flags.R).seq == dead.ack
+    assert running.counters(paris)["released"] == 3
+
+
+def test_a_container_outlives_a_flush_of_conntrack_and_its_dead_are_reset(
+    lab, paris, tokyo, running, family
+):
+    with host_kinds.container(lab, paris, 80) as host:
+        listener = host.listen(family)
+        (client, server), (dead, gone) = [
+            (connect(lab, family), accept(listener)) for _ in range(2)
+        ]
+        sockets.forget(gone)
+        paris.run("conntrack", "--flush")
+        lab.pin(tokyo)
+        assert_works(server, client)  # the client speaks first
+        assert_is_reset(dead)
+
+
+def test_servers_that_answer_by_another_path_need_no_daemon(family):
+    """Direct server return: the node routes the address on, and never sees a SYN-ACK."""
+    with Lab(Layout(nodes=2)) as lab:
+        (paris, server), cluster = lab.nodes, Cluster(lab)
+        links.add_veth(1, (paris, "back"), (server, "back"))
+        paris.sysctl(host_kinds.FORWARDING)
+        for f in FAMILIES:
+            paris.ip(
+                f"address delete {VIP[f]} dev lo",
+                f"route add {VIP[f]} via {links.address_on(1, f, 2)}",
+            )
+        cluster.members = [paris]
+        cluster.write_file()
+        cluster.start("bpf", [paris])
+        cluster.stop(paris)
+        assert_serves(lab, listen(server, family), family)
+        assert not lab.wire().resets
+
+
+def test_a_cookie_from_before_the_daemon(lab, paris, cluster, family):
+    paris.sysctl({"net.ipv4.tcp_syncookies": 2})
+    listener = listen(paris, family)
+    puppet = Puppet(lab, family)
+    puppet.syn()
+    cluster.start("bpf")
+    puppet.send(puppet.ack(0, b"hello"))
+    assert accept(listener).recv(5) == b"hello"
+
+
+def test_a_leftover_behind_dnat_does_not_swallow_the_next_connection(lab, paris, tokyo, running):
+    with contextlib.ExitStack() as stack:
+        for isn, owner in ((0, paris), (1 << 30, tokyo)):
+            listener = stack.enter_context(host_kinds.container(lab, owner, 80)).listen(4)
+            lab.pin(owner)
+            puppet = Puppet(lab, 4)
+            puppet.isn = isn
+            puppet.syn()
+            puppet.send(puppet.ack())
+            server = stack.enter_context(accept(listener))
+        lab.pin(paris)
+        puppet.send(puppet.ack(data=b"hello"))
+        assert server.recv(5) == b"hello"
