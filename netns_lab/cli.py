@@ -100,6 +100,14 @@ def list_scenarios() -> None:
     type=click.IntRange(100, 10_000_000),
     help="That chaos makes.  [default: 10000, and 500 in a guest]",
 )
+@click.option(
+    "--upgrade-from",
+    metavar="PROGRAM",
+    type=click.Path(
+        exists=True, dir_okay=False, executable=True, resolve_path=True, path_type=Path
+    ),
+    help="An earlier release's anycastd. Chaos begins with it, and upgrades node by node.",
+)
 @options.shape
 @options.setup
 def run(
@@ -110,6 +118,7 @@ def run(
     no_control: bool,
     seed: int,
     connections: int | None,
+    upgrade_from: Path | None,
     setup: runner.Setup,
 ) -> None:
     """Run scenarios: in a control, where each must fail, then with anycastd.
@@ -128,10 +137,14 @@ def run(
     if report and (others := [name for name in names if SCENARIOS[name].cluster]):
         raise click.BadParameter(f"it cannot draw {others[0]}.", param_hint="--report")
     _require_directory(report, "--report")
+    if upgrade_from and (guest is not None or set(names) != {"chaos"}):
+        raise click.UsageError("--upgrade-from is only for chaos, and not in a guest.")
     if guest is not None:
         dice = [f"--seed={seed}", *([f"--connections={connections}"] if connections else [])]
         _leave_to_guest(guest, setup, "run", *names, *dice, *["--no-control"] * no_control)
-    setup = dataclasses.replace(setup, dice=Dice(seed, connections or Dice.connections))
+    setup = dataclasses.replace(
+        setup, dice=Dice(seed, connections or Dice.connections, upgrade_from)
+    )
     console = Console(highlight=False, markup=False)
     with tempfile.TemporaryDirectory(prefix="anycast-lab-") as scratch:
         captures = pcap or (Path(scratch) if report else None)

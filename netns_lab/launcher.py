@@ -34,10 +34,12 @@ class Process(Protocol):
     def send_signal(self, number: int, /) -> None: ...
 
 
-def spawn(host: Host, *arguments: str | Path, log: Path) -> Process:
+def spawn(host: Host, *arguments: str | Path, log: Path, program: Path | None = None) -> Process:
+    """`program` is the `anycastd` of another installation."""
     with log.open("w") as output:
-        if not forks:
-            return host.spawn(*ANYCASTD, *arguments, stdout=output, stderr=output)
+        if program or not forks:
+            command = (str(program),) if program else ANYCASTD
+            return host.spawn(*command, *arguments, stdout=output, stderr=output)
     return _Fork(host, arguments, log)
 
 

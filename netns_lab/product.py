@@ -51,6 +51,7 @@ class Cluster:
         self.public_addresses: dict[Host, str] = {}  # of nodes behind NAT
         # Further lines of the file: for "cluster", for each "service", and by a node's name.
         self.more: dict[str, str] = {}
+        self.programs: dict[Host, Path] = {}  # the `anycastd` of nodes that run another release
         self.members = list(lab.nodes)
         self.ports = ports
         self.strategy = strategy or Strategy()
@@ -66,6 +67,7 @@ class Cluster:
     def write_file(self, slots: int | None = None) -> None:
         lab, ports = self._lab, json.dumps(self.ports)
         slots = slots or max(16, 1 << (len(lab.nodes) - 1).bit_length())
+        self.slots = slots
         tables = [
             f'[cluster]\nkey_file = "cluster.key"\nslots = {slots}\n'
             f'encapsulation = "{self.encapsulation}"\n'
@@ -91,6 +93,7 @@ class Cluster:
                 *("--datapath", datapaths[node], "--run-dir", run_dir(node)),
                 *options,
                 log=node.directory / "anycastd.log",
+                program=self.programs.get(node),
             )
         for node in nodes or self._running():
             launcher.await_ready(node, self._daemons[node], node.directory / "anycastd.log")

@@ -78,6 +78,8 @@ def equip(
         return Stage(lab, cluster, None, setup.dice)
     if setup.strategy.name == "option":
         cluster.equip_client()
+    if setup.dice.upgrade_from:
+        cluster.programs = dict.fromkeys(lab.nodes, setup.dice.upgrade_from)
     cluster.start(setup.datapath)
     chosen = [
         cluster.status(node)["datapath"] for node in lab.nodes[: setup.datapath.count(",") + 1]

@@ -70,10 +70,12 @@ def publish(lab: Lab, size: int, name: str | None = None) -> tuple[str, bytes]:
     return f"/{name}", content
 
 
-def start_nginx(lab: Lab, hosts: Sequence[Host] = (), *, wildcard: bool = False) -> None:
+def start_nginx(
+    lab: Lab, hosts: Sequence[Host] = (), *, wildcard: bool = False, port: int = HTTP_PORT
+) -> None:
     """On the nodes, unless other hosts are named."""
     addresses = {4: "0.0.0.0", 6: "::"} if wildcard else VIP
-    _start_nginx(hosts or lab.nodes, HTTP_PORT, _plain_server(lab, addresses, str(HTTP_PORT)))
+    _start_nginx(hosts or lab.nodes, port, _plain_server(lab, addresses, str(port)))
 
 
 def start_redirecting_nginx(lab: Lab) -> None:

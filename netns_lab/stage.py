@@ -5,6 +5,7 @@ import signal
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from netns_lab.host import Host, LabError, wait_until
@@ -25,6 +26,7 @@ class Dice:
 
     seed: int = 0
     connections: int = scaled(10_000, emulated=500)
+    upgrade_from: Path | None = None  # the `anycastd` of a release with which the nodes begin
 
 
 class Stage:

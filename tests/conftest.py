@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from collections import defaultdict
 
 import positions
@@ -18,6 +20,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+RELEASE = "56fc42b"
 
 # tests/guest boots a kernel that has the module, and runs these there.
 collect_ignore = [] if scale.IS_EMULATED else ["module"]
@@ -31,10 +34,10 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("thorough"):
-        kept = set(quick(items))
-        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-        items[:] = [item for item in items if item in kept]
+    kept = set(items if config.getoption("thorough") else quick(items))
+    kept = {item for item in kept if scale.IS_EMULATED or not item.get_closest_marker("filters")}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
     items.sort(key=lambda item: not item.get_closest_marker("early"))
 
 
@@ -59,6 +62,20 @@ def pytest_runtest_setup(item):
         if os.environ.get("CI"):
             pytest.fail("this test needs root, and CI may not skip it")
         pytest.skip("needs root: run `sudo make test`")
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory, pytestconfig):
+    """The last release's `anycastd`, built from this repository's history."""
+    tree, root = tmp_path_factory.mktemp("released"), pytestconfig.rootpath
+    archive = ["git", "-c", f"safe.directory={root}", "-C", root, "archive", RELEASE]
+    source = subprocess.run(archive, stdout=subprocess.PIPE, check=True).stdout
+    subprocess.run(["tar", "-xC", tree], input=source, check=True)
+    subprocess.run([sys.executable, tree / "scripts/build_hook.py"], check=True)
+    program = tree / "run"  # Python looks for packages beside a script first
+    program.write_text(f"#!{sys.executable}\nfrom anycastd.cli import main\nmain()\n")
+    program.chmod(0o755)
+    return program
 
 
 @pytest.fixture

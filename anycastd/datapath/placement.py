@@ -45,9 +45,11 @@ class Placement:
     def install(self, interfaces: Mapping[int, Interface]) -> None:
         """Like `follow`, but the hooks that are on may be the first release's."""
         if folding := upgrade.folding_maps():
+            self._programs.is_half_installed.put(0, _INDEX.pack(True))
             self.follow(interfaces, only=TCX_EGRESS)
             upgrade.await_handshakes(folding)
         self.follow(interfaces)
+        self._programs.is_half_installed.put(0, _INDEX.pack(False))
 
     def follow(self, interfaces: Mapping[int, Interface], only: int | None = None) -> None:
         with self._changing:
@@ -66,7 +68,7 @@ class Placement:
                 for index in wanted:
                     if obstacle := self._place(self._programs.by_hook[hook], index, hook):
                         obstacles[index] = obstacle
-            self._hooked, self._obstacles = wanted, obstacles
+            self._hooked, self._obstacles = set() if only else wanted, obstacles
             self._describe()
 
     async def watch(self) -> None:

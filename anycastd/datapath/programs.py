@@ -139,6 +139,7 @@ class Translator:
             self.holder = self._holding(file.program(HOLDER))
             self.flow_table = FlowTable(file)
             self.ledger, self.interfaces = file.map("ledger"), file.map("interfaces")
+            self.is_half_installed = file.map(".data.half")
             self._fill(file, running)
 
     def _fetch_hooks(self, file: libbpf.ObjectFile) -> dict[int, libbpf.Program]:

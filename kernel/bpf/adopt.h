@@ -7,8 +7,6 @@
 
 #include "inbound.h"
 
-#define ADOPTED_SCALE 8 /* of the server's window: room for 16 MiB */
-
 /*
  * Up to write_seq, and not snd_nxt: we hold no lock, and on a short path the ACK is back before the
  * sender has advanced that.
@@ -22,13 +20,13 @@ static __always_inline void read_socket(struct tcp_sock *tcp, struct connection 
 			    .isn = first - 1,
 			    .first_seq = expected - at_most(tcp->bytes_received, MAX_PAST),
 			    .high_water = first + high_water_mark() - start_window_size(),
-			    .server_scale = ADOPTED_SCALE,
 			    .exists = true,
 		    });
 	conn->sent = tcp->write_seq;
 	conn->acked = unacked_from;
 	conn->window = tcp->max_window;
 	conn->expected = expected;
+	conn->server_window = tcp->rcv_wnd >> WINDOW_UNIT_BITS;
 	conn->is_past_high_water = is_after(conn->sent, conn->opening.high_water);
 	conn->state = OPEN;
 }

@@ -22,6 +22,7 @@
 #define MAX_CLOSED 65536
 #define HALF_OPEN_SHARE 4 /* a quarter of the table */
 #define MAX_PAST (1U << 30)
+#define WINDOW_UNIT_BITS 16
 
 #define TICK_BITS 26 /* 67 ms */
 #define SECONDS(n) ((__u32)((n) * NS_PER_S >> TICK_BITS))
@@ -67,7 +68,7 @@ struct connection {
 	bool is_past_high_water;
 	bool is_probed;
 	__u8 unanswered_probes;
-	__u16 zero;
+	__u16 server_window; /* its largest, in units of 64 KiB and rounded down */
 };
 
 /* The daemon sizes it. */
@@ -180,6 +181,7 @@ static __always_inline void begin(struct connection *conn, struct opening openin
 	conn->sent = conn->acked = opening.isn + 1;
 	conn->window = MAX_UNSCALED_WINDOW;
 	conn->expected = opening.first_seq;
+	conn->server_window = 0;
 	conn->seen_at = ticks();
 	conn->has_server_fin = conn->has_client_fin = conn->was_reset = false;
 	conn->is_past_high_water = conn->is_probed = false;

@@ -55,7 +55,7 @@ __noinline int read_error(struct __sk_buff *skb, struct segment *seg)
 	seg->flow.client = quote.flow.service;
 	seg->flow.client_port = tcp.destination;
 	seg->flow.service_port = tcp.source;
-	seg->seq = quote.l4 + offsetof(struct quoted_tcp, seq);
+	seg->seq = quote.l4 - seg->l4 + offsetof(struct quoted_tcp, seq);
 	seg->ack = bpf_ntohl(tcp.seq);
 	seg->flags = TCP_ACK;
 	seg->has_ports = seg->is_error = true;

@@ -22,7 +22,7 @@ enum numbering { NO_FIT, AS_ON_WIRE, AS_IN_STACK };
  */
 static __always_inline bool has_clients_number(const struct connection *conn, const struct segment *seg)
 {
-	__u32 newest = conn->expected + (MAX_UNSCALED_WINDOW << (conn->opening.server_scale & 0xf));
+	__u32 newest = conn->expected + ((conn->server_window + 1) << WINDOW_UNIT_BITS);
 
 	return !seg->is_error && holds((struct span){ conn->opening.first_seq, newest }, seg->seq);
 }
@@ -86,7 +86,7 @@ __noinline int translate_inbound(struct __sk_buff *skb, const struct segment *se
 
 	if (!seg || !delta)
 		return 0;
-	if (replace32(skb, seg, seg->is_error ? seg->seq : seg->l4 + offsetof(struct tcp_header, ack),
+	if (replace32(skb, seg, seg->l4 + (seg->is_error ? seg->seq : offsetof(struct tcp_header, ack)),
 		      seg->ack, seg->ack - delta))
 		return -1;
 	if (seg->header_length <= sizeof(struct tcp_header) || (!clock_delta && has_only_timestamps(skb, seg)))

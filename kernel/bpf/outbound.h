@@ -31,6 +31,9 @@ static __always_inline __u32 end_of(const struct segment *seg)
 	return seg->seq + (seg->fragment ? LONGEST_DATAGRAM : payload_length(seg) + !!(seg->flags & TCP_FIN));
 }
 
+/* Another release's ingress hook is on, so we see no close, and cannot tell a straggler's reset. */
+volatile __u32 is_half_installed SEC(".data.half");
+
 /*
  * The stack's reset to an ACK has that ACK's number. If we did not translate the one, we must not
  * translate the other.
@@ -66,11 +69,13 @@ static __noinline int send_reset(struct __sk_buff *skb, const struct segment *se
 static __always_inline void follow_server(const struct segment *seg, struct connection *conn)
 {
 	struct opening *opening = &conn->opening;
-	__u32 end = end_of(seg);
+	__u32 end = end_of(seg), window = seg->window << (opening->server_scale & 0xf) >> WINDOW_UNIT_BITS;
 
 	advance(&conn->sent, end);
 	if (seg->flags & TCP_ACK)
 		advance(&conn->expected, seg->ack);
+	if (window > conn->server_window)
+		conn->server_window = window;
 	if (seg->flags & TCP_FIN)
 		conn->has_server_fin = true;
 	if (!conn->is_past_high_water && is_after(end, opening->high_water))
@@ -95,6 +100,8 @@ __noinline int send_segment(struct __sk_buff *skb, const struct segment *seg, in
 
 	if (!seg)
 		return HOOK_NEXT;
+	if (is_half_installed && is_of_service && (seg->flags & (TCP_RST | TCP_ACK)) == TCP_RST)
+		return drop(DROPPED_NEEDLESS_RESET);
 	if (!(conn = find_connection(&seg->flow))) {
 		if (is_of_service && !(seg->flags & TCP_RST))
 			adopt_sender(skb, seg);

@@ -105,7 +105,7 @@ enum fault { INTACT, TRUNCATED, MALFORMED };
 struct segment {
 	struct flow flow;
 	__u32 l3, l4, end; /* offsets in the skb: the IP header, its payload, past the last byte */
-	__u32 seq, ack; /* of an error, `seq` is the offset of the number that it quotes */
+	__u32 seq, ack; /* of an error, `seq` is how far past l4 the number is that it quotes */
 	__u16 window;
 	__u16 checksum;
 	__u8 header_length; /* TCP's */

@@ -72,7 +72,7 @@ SCENARIOS = {
         Scenario(hosts.interfaces),
         Scenario(packets.odd_packets),
         Scenario(applications.applications, ports=applications.PORTS),
-        Scenario(chaos.chaos, slots=256),
+        Scenario(chaos.chaos, slots=256, ports=chaos.PORTS),
         Scenario(operating.bgp_drain),
         Scenario(operating.rollout, slots=256),
         Scenario(operating.reload),

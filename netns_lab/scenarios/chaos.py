@@ -14,13 +14,17 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
-from netns_lab import servers, traffic
+from netns_lab import host_kinds, servers, traffic
+from netns_lab.host import Host
 from netns_lab.meddler import meddling
 from netns_lab.scale import scaled
 from netns_lab.scenarios.lasting import PAST_RANGE
 from netns_lab.stage import Stage
 from netns_lab.topology import FAMILIES, VIP
 from netns_lab.traffic import Tally
+
+CONTAINER_PORT = 8080
+PORTS = (servers.HTTP_PORT, servers.GREETER_PORT, CONTAINER_PORT)
 
 _PATIENCE = 180  # seconds of silence
 _CONTROL_CONNECTIONS = 200
@@ -30,12 +34,16 @@ _LOSSES = (0, 0, 0.005, 0.02)
 _DELAYED_PERCENT, _LONGEST_DELAY = 2, 0.2
 _FLAP_PAUSE = scaled((0.02, 0.5), emulated=(0.5, 3))  # seconds
 _LIFE, _OUTAGE = scaled((0.5, 5), emulated=(3, 15)), (0, 2)  # of a daemon
+# So few that each is used again and again, often while a node still knows its last connection.
+_CLIENT_PORTS = {"net.ipv4.ip_local_port_range": "40000 40511", "net.ipv4.tcp_max_tw_buckets": 64}
 
 COMPLETED, CORRUPTED, RESET, STALLED = "completed", "corrupted", "reset", "timed out"
 
+_Service = tuple[str, int]
+
 
 def chaos(stage: Stage) -> Iterator[Tally]:
-    """Route flaps, loss, delay and kill -9 of daemons, over many transfers. Takes --seed."""
+    """Route flaps, loss, kill -9, reloads and new bridges, over many transfers. Takes --seed."""
     lab, seed = stage.lab, stage.dice.seed
     count = stage.dice.connections if stage.datapath else _CONTROL_CONNECTIONS
     files = {size: servers.publish(lab, size) for size in (*_SIZES, PAST_RANGE)}
@@ -44,21 +52,22 @@ def chaos(stage: Stage) -> Iterator[Tally]:
     def attempt(number: int) -> str:
         draw = random.Random(f"{seed} {number}")
         [size] = draw.choices(list(_SIZES), list(_SIZES.values()))
-        kind, address = (
-            draw.choice((_download, _download, _upload, _dialogue)),
-            VIP[draw.choice(FAMILIES)],
-        )
+        kind = draw.choice((_download, _download, _upload, _dialogue))
+        address, port = VIP[draw.choice(FAMILIES)], draw.choice((servers.HTTP_PORT, CONTAINER_PORT))
         if number % _LONG_EVERY == 0:
             kind, size = _download, PAST_RANGE
+        service = address, servers.GREETER_PORT if kind is _dialogue else port
         try:
-            return COMPLETED if kind(stage, address, number, *files[size]) else CORRUPTED
+            return COMPLETED if kind(stage, service, number, *files[size]) else CORRUPTED
         except TimeoutError:
             return STALLED
         except (ConnectionError, EOFError):
             return RESET
 
     lab.spray()
+    lab.client.sysctl(_CLIENT_PORTS)
     with (
+        _containers(stage) as containers,
         servers.greeters(lab),
         meddling(
             lab,
@@ -67,22 +76,40 @@ def chaos(stage: Stage) -> Iterator[Tally]:
         ),
         ThreadPoolExecutor(2) as troubles,
     ):
-        plays = [
-            troubles.submit(play, stage, random.Random(f"{seed} {play.__name__}"), is_over.wait)
-            for play in (_flap, _kill)
-        ]
+        flapping = troubles.submit(_flap, stage, random.Random(f"{seed} flaps"), is_over.wait)
+        disturbing = troubles.submit(_disturb, stage, random.Random(f"{seed} nodes"), is_over.wait)
         try:
             with traffic.client_threads(lab) as pool:
                 outcomes = Counter(pool.map(attempt, range(count)))
         finally:
             is_over.set()
-        flaps, kills = (play.result() for play in plays)
+        faults = {"route changes": flapping.result(), **disturbing.result()}
+    sacks = sum(map(_sack_recoveries, (*lab.nodes, *containers)))
     note = ", ".join(
         f"{outcomes[each]:,} {each}" for each in (COMPLETED, CORRUPTED, RESET, STALLED)
     )
     del outcomes[COMPLETED]
-    note += f", under {flaps:,} route changes and {kills:,} kills"
+    note += ", under " + ", ".join(f"{times:,} {name}" for name, times in faults.items())
+    note += f"; {sacks:,} recoveries by SACK"
     yield Tally(f"seed {seed}", count, outcomes, allows_resets=True, note=note)
+
+
+@contextlib.contextmanager
+def _containers(stage: Stage) -> Iterator[list[Host]]:
+    """One with nginx on each node."""
+    lab = stage.lab
+    with contextlib.ExitStack() as stack:
+        containers = [
+            stack.enter_context(host_kinds.container(lab, node, CONTAINER_PORT)).host
+            for node in lab.nodes
+        ]
+        servers.start_nginx(lab, containers, wildcard=True, port=CONTAINER_PORT)
+        yield containers
+
+
+def _sack_recoveries(host: Host) -> int:
+    listing = host.run("nstat", "--ignore", "--noupdate", "--zeros", "TcpExtTCPSackRecovery")
+    return int(listing.split()[-2])
 
 
 def _flap(stage: Stage, draw: random.Random, is_over: Callable[[float], bool]) -> int:
@@ -98,23 +125,43 @@ def _flap(stage: Stage, draw: random.Random, is_over: Callable[[float], bool]) -
     return flaps
 
 
-def _kill(stage: Stage, draw: random.Random, is_over: Callable[[float], bool]) -> int:
-    nodes, kills = stage.lab.nodes, 0
+def _disturb(stage: Stage, draw: random.Random, is_over: Callable[[float], bool]) -> Counter[str]:
+    """Nodes of an earlier release are first upgraded, one at a time."""
+    lab, cluster, bridged = stage.lab, stage.cluster, set[Host]()
+    faults = Counter[str]()
+
+    def move_uplink(node: Host) -> None:
+        bridged.symmetric_difference_update({node})
+        host_kinds.move_uplink(lab, node, into_bridge=node in bridged)
+        faults["moves of an uplink"] += 1
+
     while stage.datapath and not is_over(draw.uniform(*_LIFE)):
-        victims = draw.sample(nodes, draw.choice((1, 1, len(nodes))))
+        if cluster.programs:
+            node, _ = cluster.programs.popitem()
+            cluster.stop(node)
+            cluster.start(stage.datapath, [node])
+            faults["upgrades"] += 1
+            continue
+        victims = draw.sample(lab.nodes, draw.choice((1, 1, len(lab.nodes))))
         for node in victims:
-            stage.cluster.stop(node, signal.SIGKILL)
+            cluster.stop(node, signal.SIGKILL)
+        move_uplink(draw.choice(lab.nodes))  # whose daemon may be dead or alive
         is_over(draw.uniform(*_OUTAGE))
-        stage.cluster.start(stage.datapath, victims)
-        kills += len(victims)
-    return kills
+        cluster.start(stage.datapath, victims)
+        faults["kills"] += len(victims)
+
+        cluster.more["cluster"] = f"max_flows = {draw.randrange(100_000, 1_000_000)}\n"
+        cluster.write_file(cluster.slots)
+        cluster.call(draw.choice(lab.nodes), "reload")
+        faults["reloads"] += 1
+    return faults
 
 
 @contextlib.contextmanager
-def _connection(stage: Stage, address: str, port: int) -> Iterator[tuple[socket.socket, "_Reader"]]:
+def _connection(stage: Stage, service: _Service) -> Iterator[tuple[socket.socket, "_Reader"]]:
     patience = _PATIENCE if stage.datapath else stage.patience
     with (
-        socket.create_connection((address, port), patience) as client,
+        socket.create_connection(service, patience) as client,
         client.makefile("rb") as file,
     ):
         yield client, _Reader(file)
@@ -139,16 +186,16 @@ class _Reader:
         return is_right
 
 
-def _download(stage: Stage, address: str, number: int, path: str, content: bytes) -> bool:
+def _download(stage: Stage, service: _Service, number: int, path: str, content: bytes) -> bool:
     """In turns, the server closes first and the client does."""
-    with _connection(stage, address, servers.HTTP_PORT) as (client, reader):
+    with _connection(stage, service) as (client, reader):
         client.sendall(f"GET {path} HTTP/1.{number % 2}\r\nHost: lab\r\n\r\n".encode())
         return reader.has_answer(b"200") and reader.has(content)
 
 
-def _upload(stage: Stage, address: str, number: int, _path: str, content: bytes) -> bool:
+def _upload(stage: Stage, service: _Service, number: int, _path: str, content: bytes) -> bool:
     head = f"PUT /uploads/{number} HTTP/1.1\r\nHost: lab\r\nContent-Length: {len(content)}\r\n\r\n"
-    with _connection(stage, address, servers.HTTP_PORT) as (client, reader):
+    with _connection(stage, service) as (client, reader):
         client.sendall(head.encode() + content)
         if not reader.has_answer(b"201"):
             return False
@@ -158,9 +205,9 @@ def _upload(stage: Stage, address: str, number: int, _path: str, content: bytes)
     return arrived == content
 
 
-def _dialogue(stage: Stage, address: str, _number: int, _path: str, content: bytes) -> bool:
+def _dialogue(stage: Stage, service: _Service, _number: int, _path: str, content: bytes) -> bool:
     line = content[:1000].hex().encode() + b"\n"
-    with _connection(stage, address, servers.GREETER_PORT) as (client, reader):
+    with _connection(stage, service) as (client, reader):
         if not reader.has(servers.GREETING):
             return False
         client.sendall(line)

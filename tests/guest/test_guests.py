@@ -1,4 +1,4 @@
-"""The module on Debian's kernels, each in an emulated guest."""
+"""The module and the eBPF hooks on Debian's kernels, each in an emulated guest."""
 
 import subprocess
 import sys
@@ -45,9 +45,18 @@ def test_the_module_on_two_cpus(kernel, pytestconfig):
 
 
 @pytest.mark.early
+def test_the_hooks_as_tc_filters(pytestconfig):
+    command = [sys.executable, "-m", "pytest", "tests/kernel/test_placement.py", "--tb=short"]
+    is_thorough = pytestconfig.getoption("thorough")
+    command += ["-p", "pytest_timeout", "-m", "not tcx" if is_thorough else "filters"]
+    assert run_in_guest("6.1", command, environment={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}) == 0
+
+
+@pytest.mark.early
 @pytest.mark.parametrize(
     ("kernel", "options", "names"),
     [
+        ("6.1", "--datapath=bpf --no-control", ["every-host"]),
         ("6.1", "--datapath=module,module-queue --tunnel=ipv6 --no-control", SCENARIOS[2:]),
         ("6.12", "--datapath=module,bpf --no-control", SCENARIOS[:2]),
         pytest.param(

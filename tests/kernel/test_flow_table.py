@@ -53,7 +53,7 @@ class Sweeper:
         """Returns the number of entries afterwards."""
         age(self.node, days)
         with self.node.entered():
-            self.table.sweep(network.interfaces(), Pace(900, trusts_conntrack=True))
+            self.table.sweep(network.interfaces(), Pace(900, trusts_conntrack=False))
         return self.table.usage()[0]
 
 
@@ -175,9 +175,23 @@ def test_probes_that_never_get_through_free_it_only_in_the_end(lab, paris, runni
         sockets.settle(*pair)
         sweeper = Sweeper(running, paris)
         host.host.ip("link set eth0 down")
-        assert sweeper.sweep(days=4) == 1  # for conntrack has it
-        paris.run("conntrack", "--flush")
         assert [sweeper.sweep(days=1) for _ in range(97)] == [1] * 96 + [0]
+
+
+def test_the_daemon_probes_only_what_conntrack_has_forgotten(lab, paris, running):
+    with host_kinds.container(lab, paris, 80) as host:
+        listener = host.listen(4)
+        idle, reset = [(connect(lab, 4), accept(listener)) for _ in range(2)]
+        for pair in (idle, reset):
+            assert_works(*pair, 100)
+            sockets.settle(*pair)
+        age(paris, 4)
+        sockets.abort(reset[0])
+        wait_until(lambda: table_of(running, paris)["entries"] == 1, "a sweep")
+        assert not running.counters(paris)["liveness_probes"]
+        paris.run("conntrack", "--flush")
+        wait_until(lambda: running.counters(paris)["liveness_probes"], "a probe")
+        assert_works(*idle)
 
 
 def test_a_socket_that_is_bound_to_a_device_keeps_its_entry(lab, paris, running, family):

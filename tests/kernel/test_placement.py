@@ -23,8 +23,6 @@ from netns_lab.scale import IS_EMULATED, scaled
 from netns_lab.topology import FAMILIES
 
 HOOKS = (libbpf.TCX_INGRESS, libbpf.TCX_EGRESS)
-with_tcx = pytest.mark.skipif(IS_EMULATED, reason="this guest's kernel has no tcx")
-as_filters = pytest.mark.skipif(not IS_EMULATED, reason="only in the guest are the hooks filters")
 
 
 @pytest.fixture
@@ -60,7 +58,7 @@ def names_on(node, hook):
         return [each.name for each in libbpf.attached_programs(socket.if_nametoindex("eth0"), hook)]
 
 
-@with_tcx
+@pytest.mark.tcx
 @pytest.mark.parametrize("daemon", ["lives", "restarts"])
 def test_a_program_that_is_put_first_and_passes_all_is_overtaken(
     lab, paris, running, pairs, daemon
@@ -174,7 +172,7 @@ def test_the_table_outlives_every_hook_on_an_uplink(lab, paris, running, pairs):
     assert not lab.wire().resets
 
 
-@as_filters
+@pytest.mark.filters
 def test_filters_that_die_with_their_qdisc_come_back(lab, paris, running, pairs):
     with busy(pairs):
         paris.run("tc", "qdisc", "delete", "dev", "eth0", "clsact")
@@ -183,7 +181,7 @@ def test_filters_that_die_with_their_qdisc_come_back(lab, paris, running, pairs)
     assert "clsact" not in paris.run("tc", "qdisc")
 
 
-@as_filters
+@pytest.mark.filters
 @pytest.mark.parametrize(
     ("qdisc", "priority", "problem"),
     [("ingress", 2, "no hook for egress"), ("clsact", 1, "priority 1")],
@@ -206,7 +204,7 @@ def test_where_a_filter_cannot_go_first_nothing_is_homed(
     ) == before
 
 
-@with_tcx
+@pytest.mark.tcx
 def test_nothing_is_homed_on_a_device_that_offloads_tls(lab, paris, running, monkeypatch):
     """No virtual device does, so a feature that a veth has stands in."""
     monkeypatch.setattr(network, "TLS_OFFLOAD", "tx-scatter-gather")

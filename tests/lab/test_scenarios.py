@@ -1,12 +1,13 @@
 """The scenarios, with stock nginx and curl, in every setup."""
 
+import re
 from collections import Counter
 
 import pytest
 
 from netns_lab import Lab, Layout, launcher, runner
 from netns_lab.scenarios import SCENARIOS, Scenario, inspection, sites
-from netns_lab.stage import Stage
+from netns_lab.stage import Dice, Stage
 from netns_lab.topology import Wire
 from netns_lab.traffic import Tally
 
@@ -90,11 +91,13 @@ def test_dns_beside_anycast():
     assert not complaints(runner.play(SCENARIOS["dns-failover"], runner.Setup()))
 
 
-def test_a_short_chaos():
-    [outcome] = runner.play(SCENARIOS["chaos"], runner.Setup(BOTH))
+def test_a_short_chaos(released):
+    dice = Dice(upgrade_from=released)
+    [outcome] = runner.play(SCENARIOS["chaos"], runner.Setup(BOTH, dice=dice))
     assert not outcome.complaint
     assert outcome.tally.note.startswith("10,000 completed, 0 corrupted, 0 reset, 0 timed out")
-    assert not outcome.tally.note.endswith(" 0 kills")
+    for each in ("upgrades", "kills", "reloads", "moves of an uplink", "recoveries by SACK"):
+        assert re.search(rf" [1-9][\d,]* {each}", outcome.tally.note)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -196,3 +196,17 @@ def test_signed_segments_are_left_alone(lab, paris, rig, family):
         sockets.assert_serves(lab, listener, family, count=1, port=81, options=options)
     counted = rig.counted()
     assert (counted["unhomed_signed"], counted["homed"], counted["mss_clamped"]) == (1, 0, 0)
+
+
+def test_a_cookie_outlives_a_change_of_the_key(lab, paris, rig, cookies, family):
+    with listen(paris, family) as listener:
+        before = Puppet(lab, family, next(PORTS))
+        assert positions.of_seq(before.syn()) in WINDOW
+        rig.device.set_origin_key(bytes(range(16)))
+        after = [Puppet(lab, family, next(PORTS)) for _ in range(3)]
+        assert sum(positions.of_seq(each.syn()) in WINDOW for each in after) < 3
+        for puppet in (before, *after):
+            puppet.send(puppet.ack(0, b"hello"))
+            server = accept(listener)
+            assert receive(server, 5) == b"hello"
+            sockets.abort(server)
