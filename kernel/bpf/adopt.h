@@ -48,8 +48,10 @@ static __always_inline void adopt(const struct flow *flow, const struct connecti
 
 	if (old && old->opening.delta && holds((struct span){ oldest_ack(found), found->sent }, old->sent))
 		return;
-	if (old)
+	if (old) {
+		old->next.exists = false;
 		end_connection(flow, old, ABORTED);
+	}
 	add_connection(flow, found);
 }
 

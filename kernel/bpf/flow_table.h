@@ -215,13 +215,20 @@ static __always_inline void set_open(struct connection *conn)
 		account(0, -1);
 }
 
-/* The entry's memory may be another connection's as soon as this returns. */
+/* A later handshake on its ports inherits the entry. Else that may be another flow's at once. */
 static __noinline void end_connection(const struct flow *flow, struct connection *conn, __u32 end)
 {
 	__u32 state = conn->state;
 
+	if (conn->next.exists)
+		end = HANDSHAKE;
 	if (state > OPEN || __sync_val_compare_and_swap(&conn->state, state, end) != state)
 		return;
+	if (end == HANDSHAKE) {
+		begin(conn, conn->next);
+		account(0, state == OPEN);
+		return;
+	}
 	/* A handshake or a trial that has come to nothing has nothing in flight. */
 	if (state == OPEN || conn->sent != conn->acked)
 		update_flow(&closed_flows, flow, conn, BPF_ANY);

@@ -51,9 +51,9 @@ static __always_inline enum finding examine(struct __sk_buff *skb, const struct 
 	enum tracking tracking;
 
 	if (is_idle_for(conn, HANDSHAKE_TIMEOUT)) {
+		conn->next.exists = false;
 		if (conn->state < OPEN)
 			return FREE;
-		conn->next.exists = false;
 	}
 	if (conn->next.exists)
 		return KEEP;

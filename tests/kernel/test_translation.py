@@ -169,6 +169,23 @@ def test_a_connection_that_died_in_silence_leaves_its_ports_to_the_next(
             sockets.forget(server)
 
 
+def test_the_late_end_of_the_last_connection_spares_the_next_handshake(lab, paris, running, family):
+    running.signal(paris, signal.SIGSTOP)  # or its sweep might come first
+    listener, old, new = listen(paris, family), Puppet(lab, family), Puppet(lab, family)
+    old.syn()
+    old.send(old.ack(0, b"", "FA"))
+    accept(listener).close()
+    old.expect(lambda segment: "F" in segment.flags)
+    last_ack = old.ack(1)
+    last_ack[TCP].ack += 1
+    old.send(old.ack(1, b"", "R"))
+    new.capture = Capture(lab.client)
+    synack = new.syn()
+    new.send(last_ack, new.ack())
+    accept(listener).send(b"hello")
+    assert new.expect(lambda segment: "P" in segment.flags).seq == (synack.seq + 1) % 2**32
+
+
 def test_fast_open_speaks_before_the_final_ack(lab, paris, running, family):
     paris.sysctl({"net.ipv4.tcp_fastopen": 0x602})  # for every listener, and with no cookie
     listener, puppet = listen(paris, family), Puppet(lab, family, timestamps=False)
