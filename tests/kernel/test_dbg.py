@@ -72,12 +72,30 @@ def test_no_connection_is_reset(lab, old):
             assert not traffic.Download(lab, FAMILIES[rounds % 2], path, content).finish()
         return rounds
 
-    import subprocess; lab.router.spawn("tcpdump","-i","any","-s","150","-U","-B","65536","-w","-",stdout=open("/tmp/up.pcap","wb")); __import__("time").sleep(1); lab.spray()
+    import subprocess
+
+    lab.router.spawn(
+        "tcpdump",
+        "-i",
+        "any",
+        "-s",
+        "150",
+        "-U",
+        "-B",
+        "65536",
+        "-w",
+        "-",
+        stdout=open("/tmp/up.pcap", "wb"),
+    )
+    __import__("time").sleep(1)
+    lab.spray()
     with ThreadPoolExecutor(3) as pool:
         running = [pool.submit(each) for each in (carry, download, download)]
         try:
             for node in lab.nodes:
-                print(__import__("time").time(), node.name); upgrade(old, node); print(__import__("time").time())
+                print(__import__("time").time(), node.name)
+                upgrade(old, node)
+                print(__import__("time").time())
                 old.await_sync()
                 found = old.counters(node)["homed"]
                 wait_until(lambda: old.counters(node)["homed"] > found + 5, "traffic")  # noqa: B023
@@ -87,7 +105,9 @@ def test_no_connection_is_reset(lab, old):
     assert [be_liberal(node) for node in lab.nodes] == [0, 0, 1]
     for pair in (*busy, *idle):
         assert_works(*pair)
-    __import__("time").sleep(1.5); [print(old.log(n), old.counters(n)) for n in lab.nodes]; assert not lab.wire().resets
+    __import__("time").sleep(1.5)
+    [print(old.log(n), old.counters(n)) for n in lab.nodes]
+    assert not lab.wire().resets
     lab.pin(lab.nodes[1])
     with connect(lab, 4, port=25), accept(listeners[lab.nodes[1], 4]) as server:
         assert is_homed(server, 1)
