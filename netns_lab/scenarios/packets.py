@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 from netns_lab import pairs
 from netns_lab.host import Host, wait_until
+from netns_lab.host_kinds import with_sysctls
 from netns_lab.meddler import congested, in_fragments, meddling
 from netns_lab.pairs import Option, Pair, WrongBytes
 from netns_lab.scale import scaled
@@ -89,15 +90,8 @@ def _moved(stage: Stage, family: int, options: list[Option] | None = None) -> It
         yield pair
 
 
-@contextlib.contextmanager
-def _set(host: Host, **settings: int) -> Iterator[None]:
-    names = {f"net.ipv4.{name}": value for name, value in settings.items()}
-    before = {name: host.run("sysctl", "-n", name).strip() for name in names}
-    host.sysctl(names)
-    try:
-        yield
-    finally:
-        host.sysctl(before)
+def _set(host: Host, **settings: int) -> contextlib.AbstractContextManager[None]:
+    return with_sysctls(host, {f"net.ipv4.{name}": value for name, value in settings.items()})
 
 
 def _info(connection: socket.socket, offset: int) -> int:
