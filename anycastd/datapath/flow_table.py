@@ -91,8 +91,7 @@ class FlowTable:
                     found *= self._lives_on(Entry.among(flows, values, index), interfaces)
                 translated += found & _IS_TRANSLATED
                 has_former |= bool(found & _IS_FORMER)
-        if not has_former:
-            self._former.put(0, bytes(self._former.value_size))
+        self._former.put(0, struct.pack("=I", has_former))
         return translated
 
     def translated(self) -> Iterator[Entry]:

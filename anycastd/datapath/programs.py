@@ -41,6 +41,7 @@ _ADOPTED = (
     "learned",
     "ledger",
     "secret",
+    "spare_trials",
     "syn_notes",
 )
 

@@ -22,10 +22,12 @@ static __always_inline int try_local(struct __sk_buff *skb, const struct segment
 	translation = verdict == STRANGER ? meet_translation(skb, seg) : NOT_TRANSLATED;
 	if (translation == SAME_CONNECTION)
 		return deliver(DELIVERED_TRANSLATED);
-	if (fit || translation || verdict == GO_ON)
+	if (fit || translation || (verdict == GO_ON && !is_open_to_trial(&seg->flow)))
 		return GO_ON;
+	if (fits_spare_trial(seg))
+		return deliver(DELIVERED_TRANSLATED);
 	if (!ends_unseen_handshake(seg))
-		return STRANGER;
+		return verdict;
 	put_on_trial(skb, seg);
 	return deliver(DELIVERED_TRANSLATED);
 }

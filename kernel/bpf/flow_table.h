@@ -21,6 +21,7 @@
 
 #define MAX_CLOSED 65536
 #define HALF_OPEN_SHARE 4 /* a quarter of the table */
+#define TRIAL_SHARE 8 /* so that trials leave room for handshakes */
 #define MAX_PAST (1U << 30)
 #define WINDOW_UNIT_BITS 16
 
@@ -200,11 +201,12 @@ static __noinline bool add_connection(const struct flow *flow, const struct conn
 	return true;
 }
 
-static __always_inline bool has_room_for_handshake(void)
+/* For one more that is half open. */
+static __always_inline bool has_room_for(__u32 share)
 {
 	struct usage *used = usage();
 
-	return used && used->half_open < settings.max_flows / HALF_OPEN_SHARE;
+	return used && used->half_open < settings.max_flows / share;
 }
 
 static __always_inline void set_open(struct connection *conn)
@@ -220,6 +222,8 @@ static __noinline void end_connection(const struct flow *flow, struct connection
 {
 	__u32 state = conn->state;
 
+	if (look_up_flow(&flows, flow) != conn) /* another CPU has freed it */
+		return;
 	if (conn->next.exists)
 		end = HANDSHAKE;
 	if (state > OPEN || __sync_val_compare_and_swap(&conn->state, state, end) != state)

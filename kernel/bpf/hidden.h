@@ -15,14 +15,29 @@
 
 #define MAX_ANSWERED_PORTS 4096
 #define HIDDEN_SERVER_QUIET SECONDS(600)
+#define ANSWERED_UNSEEN 2 /* times are odd */
+#define MAX_SPARE_TRIALS 65536
+#define TRIAL_TIMEOUT SECONDS(130)
 
-/* From a flow without its client to when a hidden server last answered a SYN there, or 0. */
+/* From a flow without its client to when a hidden server last answered a SYN there, ANSWERED_UNSEEN or 0. */
 struct {
 	__uint(type, BPF_MAP_TYPE_LRU_HASH);
 	__uint(max_entries, MAX_ANSWERED_PORTS);
 	__type(key, struct flow);
 	__type(value, __u32);
 } answered_ports SEC(".maps");
+
+struct spare_trial {
+	__u32 ack, seen_at;
+};
+
+/* Hidden connections for which the flow table has no room. They have no delta, so eviction costs an ask. */
+struct {
+	__uint(type, BPF_MAP_TYPE_LRU_HASH);
+	__uint(max_entries, MAX_SPARE_TRIALS);
+	__type(key, struct flow);
+	__type(value, struct spare_trial);
+} spare_trials SEC(".maps");
 
 static __always_inline struct flow service_end(const struct flow *flow)
 {
@@ -39,11 +54,13 @@ static __noinline void note_answer(const struct flow *flow, bool is_hidden)
 
 	if (!last)
 		bpf_map_update_elem(&answered_ports, &key, &value, BPF_ANY);
+	else if (*last == ANSWERED_UNSEEN)
+		*last = now;
 	else if (*last != value && (is_hidden || is_after(now, *last + HIDDEN_SERVER_QUIET)))
 		*last = value;
 }
 
-enum port { PLAIN_PORT, HIDDEN_PORT, UNANSWERED_PORT };
+enum port { PLAIN_PORT, HIDDEN_PORT };
 
 /* Until a SYN has been answered, the daemon's look at the host decides. */
 static __noinline enum port kind_of_port(const struct flow *flow)
@@ -52,7 +69,7 @@ static __noinline enum port kind_of_port(const struct flow *flow)
 	__u32 *last = bpf_map_lookup_elem(&answered_ports, &key);
 
 	if (!last)
-		return settings.may_hide_connections ? UNANSWERED_PORT : PLAIN_PORT;
+		return settings.may_hide_connections ? HIDDEN_PORT : PLAIN_PORT;
 	return *last ? HIDDEN_PORT : PLAIN_PORT;
 }
 
@@ -70,36 +87,80 @@ static __noinline bool was_forwarded(const struct flow *flow)
 	return note.place->forwarded == note.hash;
 }
 
+static __noinline void add_spare_trial(const struct flow *flow, __u32 ack)
+{
+	struct spare_trial trial = { ack, ticks() };
+
+	update_flow(&spare_trials, flow, &trial, BPF_ANY);
+	forget_stranger(flow);
+}
+
+static __noinline bool fits_spare_trial(const struct segment *seg)
+{
+	struct spare_trial *trial = look_up_flow(&spare_trials, &seg->flow);
+
+	if (!trial || is_after(ticks(), trial->seen_at + TRIAL_TIMEOUT))
+		return false;
+	if (!has_ack_number(seg))
+		return true;
+	if (magnitude(seg->ack - trial->ack) > TRIAL_WINDOW)
+		return false;
+	*trial = (struct spare_trial){ seg->ack, ticks() };
+	return true;
+}
+
+/* Whether there is no entry, or one that a new trial may replace. */
+static __noinline bool is_open_to_trial(const struct flow *flow)
+{
+	struct connection *conn = look_up_flow(&flows, flow);
+
+	return !conn || conn->state == ON_TRIAL;
+}
+
 /* The connection's next segments go to the stack too. A server's answer opens the entry. */
 static __noinline void put_on_trial(struct __sk_buff *skb, const struct segment *seg)
 {
 	struct connection conn = { .state = ON_TRIAL, .ifindex = skb->ifindex };
+	struct connection *old = look_up_flow(&flows, &seg->flow);
 
+	if (old && old->state == ON_TRIAL)
+		end_connection(&seg->flow, old, ABORTED);
 	begin(&conn, (struct opening){ .isn = seg->ack - TRIAL_WINDOW,
 				       .first_seq = seg->seq - TRIAL_WINDOW,
 				       .high_water = seg->ack + high_water_mark() - start_window_size(),
 				       .exists = true });
 	conn.sent = conn.acked = seg->ack;
 	conn.window = TRIAL_WINDOW;
-	add_connection(&seg->flow, &conn);
+	if (!has_room_for(TRIAL_SHARE) || !add_connection(&seg->flow, &conn))
+		add_spare_trial(&seg->flow, seg->ack);
 }
 
 /*
- * Whether this ends a handshake whose SYN we delivered, and whose SYN-ACK took another path, as under
- * direct server return. But the SYN may have been lost here, and its copy answered by a peer.
+ * Whether this ends a handshake whose SYN we delivered, and whose SYN-ACK we did not see: under direct
+ * server return, or NAT in a tc action. But the SYN may have been lost here, and its copy answered by
+ * a peer. So on a port whose SYN-ACKs we do see, the peers are asked first.
  */
 static __noinline bool ends_unseen_handshake(const struct segment *seg)
 {
+	__u32 position, unseen = ANSWERED_UNSEEN, *last;
 	union syn_note note;
-	__u32 position;
+	struct flow key;
+	bool is_usual;
 
-	if (!may_end_handshake(seg) || seg->offered || kind_of_port(&seg->flow) != UNANSWERED_PORT)
+	if (!may_end_handshake(seg) || seg->offered)
 		return false;
 	note.word = take_syn_note(seg);
+	if (!note.word || note.isn != (__u16)(seg->seq - 1))
+		return false;
 	position = seg->ack - 1 - origins_of(&seg->flow);
-	return note.word && note.isn == (__u16)(seg->seq - 1) &&
-	       !(reachable_peer(speaker_for(slot_at(position))) &&
-		 position - range_start(slot_at(position)) < start_window_size());
+	if (reachable_peer(speaker_for(slot_at(position))) &&
+	    position - range_start(slot_at(position)) < start_window_size())
+		return false;
+	key = service_end(&seg->flow);
+	last = bpf_map_lookup_elem(&answered_ports, &key);
+	is_usual = !last || *last == ANSWERED_UNSEEN;
+	bpf_map_update_elem(&answered_ports, &key, &unseen, BPF_ANY);
+	return is_usual;
 }
 
 /* Has a packet that the daemon has made arrive on the interface that the program is run for. */
@@ -125,7 +186,7 @@ static __always_inline int release(struct __sk_buff *skb, const struct segment *
 		if (has_ack_number(seg) &&
 		    translate_inbound(skb, seg, conn->opening.delta, conn->opening.clock_delta))
 			return drop(DROPPED_KERNEL_ERROR);
-	} else if (!conn && may_end_handshake(seg) && !has_socket(skb, &seg->flow)) {
+	} else if ((!conn || conn->state == ON_TRIAL) && may_end_handshake(seg) && !has_socket(skb, &seg->flow)) {
 		put_on_trial(skb, seg);
 	}
 	return give_to_stack(skb);

@@ -65,7 +65,9 @@ __noinline int fit_of(struct __sk_buff *skb, const struct segment *seg)
 		return by_socket;
 	if (by_table)
 		return by_table == FITS_NO_SOCKET ? FITS_NO_SOCKET : FITS_NOTHING;
-	return meet_translation(skb, seg) == SAME_CONNECTION ? FITS_SOCKET : FITS_NOTHING;
+	if (meet_translation(skb, seg) == SAME_CONNECTION)
+		return FITS_SOCKET;
+	return fits_spare_trial(seg) ? FITS_NO_SOCKET : FITS_NOTHING;
 }
 
 static __always_inline bool fits_connection(struct __sk_buff *skb, const struct segment *seg)

@@ -20,6 +20,8 @@
 #define HANDSHAKE_TIMEOUT SECONDS(130) /* past a cookie's life, and the longest RTO */
 #define MAX_UNANSWERED_PROBES 96
 #define MAX_UNANSWERED_AFTER_RESET 2
+#define QUICK_PROBES 3 /* that may go unanswered at the daemon's own pace */
+#define SLOW_PROBE_INTERVAL 900 /* seconds; so that all of them take a day */
 
 /* What the sweep finds of an entry. */
 #define SWEPT_IS_TRANSLATED 1
@@ -47,6 +49,7 @@ enum finding { KEEP, PROBE, FREE };
 static __always_inline enum finding examine(struct __sk_buff *skb, const struct flow *flow,
 					    struct connection *conn, const struct sweep *how)
 {
+	__u32 interval = conn->unanswered_probes < QUICK_PROBES ? how->probe_interval : SLOW_PROBE_INTERVAL;
 	enum socket_kind socket;
 	enum tracking tracking;
 
@@ -58,7 +61,8 @@ static __always_inline enum finding examine(struct __sk_buff *skb, const struct 
 	if (conn->next.exists)
 		return KEEP;
 	if ((socket = kind_of_socket(skb, flow)) > ONLY_LISTENER) {
-		conn->opening.has_socket = socket == UNBOUND_SOCKET;
+		if (bpf_map_lookup_elem(&flows, flow) == conn) /* or its memory is another flow's by now */
+			conn->opening.has_socket = socket == UNBOUND_SOCKET;
 		return KEEP;
 	}
 	if (conn->opening.has_socket)
@@ -69,7 +73,7 @@ static __always_inline enum finding examine(struct __sk_buff *skb, const struct 
 	if (conn->was_reset && tracking == TRACKED_ENDED)
 		return FREE;
 	if (!conn->was_reset && ((tracking == TRACKED_ALIVE && how->trusts_conntrack) ||
-				 !is_idle_for(conn, SECONDS(how->probe_interval))))
+				 !is_idle_for(conn, SECONDS(interval))))
 		return KEEP;
 	return conn->unanswered_probes < (conn->was_reset ? MAX_UNANSWERED_AFTER_RESET : MAX_UNANSWERED_PROBES) ?
 		       PROBE :

@@ -80,13 +80,25 @@ static __noinline bool add_handshake(struct __sk_buff *skb, const struct flow *f
 	return add_connection(flow, &conn);
 }
 
+/* Returns whether the ports have an entry, which another CPU may be ending at this moment. */
+static __noinline bool add_next(const struct flow *flow, const struct opening *opening)
+{
+	struct connection *conn = look_up_flow(&flows, flow);
+
+	if (!conn)
+		return false;
+	conn->next = *opening;
+	note_activity(conn);
+	return __sync_fetch_and_add(&conn->state, 0) <= OPEN;
+}
+
 /* For the first SYN-ACK with its ISN. Fills in the opening, which exists only if it is recorded. */
 static __always_inline void open_connection(struct __sk_buff *skb, const struct segment *seg,
 					    const struct options *options, union syn_note note,
 					    bool homes, struct opening *opening)
 {
-	struct connection *conn = look_up_flow(&flows, &seg->flow);
 	enum socket_kind socket = kind_of_socket(skb, &seg->flow);
+	bool is_hidden = socket < ONLY_LISTENER || (socket == ONLY_LISTENER && !is_cookie(skb, seg));
 	enum counter outcome = HOMED;
 
 	*opening = (struct opening){ .isn = seg->seq,
@@ -100,13 +112,12 @@ static __always_inline void open_connection(struct __sk_buff *skb, const struct 
 	}
 	if (homes)
 		outcome = home(skb, seg, options, &note, opening);
-	if (homes && (socket != ONLY_LISTENER || !is_cookie(skb, seg)))
-		note_answer(&seg->flow, socket <= ONLY_LISTENER);
+	if (homes && (is_hidden || socket > ONLY_LISTENER))
+		note_answer(&seg->flow, is_hidden);
 
-	if (conn) {
-		conn->next = *opening;
-		note_activity(conn);
-	} else if (!has_room_for_handshake()) {
+	if (add_next(&seg->flow, opening)) {
+		/* It waits for the client's ACK. */
+	} else if (!has_room_for(HALF_OPEN_SHARE)) {
 		outcome = UNHOMED_HALF_OPEN;
 		opening->exists = false;
 	} else if (!add_handshake(skb, &seg->flow, opening)) {
@@ -115,6 +126,8 @@ static __always_inline void open_connection(struct __sk_buff *skb, const struct 
 	}
 	if (!homes)
 		return;
+	if (is_hidden && !opening->exists)
+		add_spare_trial(&seg->flow, seg->seq + 1);
 	count(outcome == HOMED && is_cookie(skb, seg) ? HOMED_COOKIE : outcome);
 	if (outcome == HOMED && options->tsval_at && has_policy(&seg->flow, BY_NAME))
 		count(TIMESTAMPS_HOMED);

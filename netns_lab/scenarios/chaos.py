@@ -35,7 +35,10 @@ _DELAYED_PERCENT, _LONGEST_DELAY = 2, 0.2
 _FLAP_PAUSE = scaled((0.02, 0.5), emulated=(0.5, 3))  # seconds
 _LIFE, _OUTAGE = scaled((0.5, 5), emulated=(3, 15)), (0, 2)  # of a daemon
 # So few that each is used again and again, often while a node still knows its last connection.
-_CLIENT_PORTS = {"net.ipv4.ip_local_port_range": "40000 40511", "net.ipv4.tcp_max_tw_buckets": 64}
+_CLIENT_PORTS: dict[str, int | str] = {
+    "net.ipv4.ip_local_port_range": "40000 40511",
+    "net.ipv4.tcp_max_tw_buckets": 64,
+}
 
 COMPLETED, CORRUPTED, RESET, STALLED = "completed", "corrupted", "reset", "timed out"
 

@@ -8,6 +8,7 @@ import sockets
 from sockets import accept, assert_is_reset, assert_serves, assert_works, connect, listen
 from wire import Puppet
 
+from anycastd.datapath import hooks
 from netns_lab import Lab, Layout, host_kinds, links
 from netns_lab.product import Cluster
 from netns_lab.strategies import Strategy
@@ -103,23 +104,56 @@ def test_a_container_outlives_a_flush_of_conntrack_and_its_dead_are_reset(
         assert_is_reset(dead)
 
 
-def test_servers_that_answer_by_another_path_need_no_daemon(family):
+@pytest.mark.parametrize("forwards_since", ["before the daemon", "later"])
+def test_servers_that_answer_by_another_path_need_no_daemon(family, forwards_since):
     """Direct server return: the node routes the address on, and never sees a SYN-ACK."""
     with Lab(Layout(nodes=2)) as lab:
         (paris, server), cluster = lab.nodes, Cluster(lab)
         links.add_veth(1, (paris, "back"), (server, "back"))
-        paris.sysctl(host_kinds.FORWARDING)
+        paris.sysctl(dict.fromkeys(host_kinds.FORWARDING, int(forwards_since != "later")))
         for f in FAMILIES:
             paris.ip(
                 f"address delete {VIP[f]} dev lo",
                 f"route add {VIP[f]} via {links.address_on(1, f, 2)}",
             )
         cluster.members = [paris]
+        cluster.more["cluster"] = "max_flows = 1024\n"
         cluster.write_file()
         cluster.start("bpf", [paris])
         cluster.stop(paris)
-        assert_serves(lab, listen(server, family), family)
+        paris.sysctl(host_kinds.FORWARDING)
+        listener = listen(server, family)
+        for cookies in (
+            1,
+            2,
+            1,
+        ):  # a cookie has a new ISN, far from that of the port's last connection
+            server.sysctl({"net.ipv4.tcp_syncookies": cookies})
+            with connect(lab, family, source_port=40000) as client, accept(listener) as accepted:
+                assert_works(client, accepted, 100)
+                sockets.settle(client, accepted)
+                sockets.forget(client)
+                sockets.forget(accepted)
+        for _ in range(300):  # more than the table takes of these
+            with connect(lab, family) as client, accept(listener) as accepted:
+                assert_works(client, accepted, 100)
         assert not lab.wire().resets
+        with paris.entered():
+            assert len(hooks.running_maps()["flows"].keys()) == 1024 // 8
+
+
+@pytest.mark.parametrize("kind", ["stateless NAT", "routed on"])
+def test_a_full_table_serves_a_hidden_server_with_no_daemon(lab, paris, cluster, family, kind):
+    cluster.more["cluster"] = "max_flows = 1024\n"
+    cluster.write_file()
+    cluster.start("bpf", [paris])
+    cluster.stop(paris)
+    with KINDS[kind](lab, paris, 80) as host:
+        listener = host.listen(family)
+        pairs = [(connect(lab, family), accept(listener)) for _ in range(1030)]
+        for pair in pairs[-6:]:
+            assert_works(*pair)
+    assert not lab.wire().resets
 
 
 def test_a_cookie_from_before_the_daemon(lab, paris, cluster, family):
