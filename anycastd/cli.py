@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -113,6 +114,13 @@ class _Commands(click.Group):
 @click.version_option(package_name="anycast-tcp")
 def main() -> None:
     """Keep TCP connections alive when anycast routing moves their packets to another node."""
+
+
+class _Seconds(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(seconds := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number of seconds.", param, ctx)
+        return seconds
 
 
 @main.command()
@@ -231,7 +239,15 @@ def doctor(config_file: Path, name: str | None, as_json: bool, run_dir: Path) ->
 @_run_dir_option
 def status(as_json: bool, watch: bool, run_dir: Path) -> None:
     """Show the running daemon's state. Exits with 1 if none answers."""
-    report = control.ask(run_dir, "status")
+    try:
+        report = control.ask(run_dir, "status")
+    except Refusal as refusal:
+        from anycastd.datapath import hooks
+
+        with contextlib.suppress(OSError):  # only root may look
+            if hooks.only_translate():
+                raise Refusal(f"{refusal} {display.LEFT_TRANSLATION}") from None
+        raise
     if not watch:
         _show(report, display.status, as_json)
         return
@@ -268,7 +284,7 @@ def reload(as_json: bool, run_dir: Path) -> None:
 @click.option("--wait", is_flag=True, help="Show progress until the last connection has ended.")
 @click.option(
     "--timeout",
-    type=click.FloatRange(0),
+    type=_Seconds(0),
     metavar="SECONDS",
     help="Wait no longer than this, and then exit with 1. Implies --wait.",
 )
@@ -356,6 +372,12 @@ def explain(
             click.echo(
                 f"Warning: {keyless} Without the key, no connection's home can be told.", err=True
             )
+        elif stories.suggest_another_key(report["connections"]):
+            click.echo(
+                "Warning: Most handshakes start in no node's range. If they were homed, that was "
+                "under another key, and the homes that are shown are chance.",
+                err=True,
+            )
         _show(report, lambda report: display.capture(report["connections"], not keyless), as_json)
     elif client:
         _show(
@@ -419,7 +441,7 @@ def example(name: str) -> None:
 @click.option("--wait", is_flag=True, help="Return only when the last translation has gone.")
 @click.option(
     "--timeout",
-    type=click.FloatRange(0),
+    type=_Seconds(0),
     metavar="SECONDS",
     help="Wait no longer than this, and then exit with 1, or with --cut do that. Implies --wait.",
 )
@@ -429,7 +451,7 @@ def teardown(wait: bool, timeout: float | None, cut: bool, run_dir: Path) -> Non
     """Stop the daemon and undo all that it did to the host.
 
     Open connections live on. Under eBPF the translation of their sequence numbers stays, and goes
-    by itself after the last one.
+    away by itself after the last one.
     """
     from anycastd.datapath import leftover
     from anycastd.teardown import teardown
@@ -438,12 +460,16 @@ def teardown(wait: bool, timeout: float | None, cut: bool, run_dir: Path) -> Non
         raise click.UsageError("To wait and then cut, say for how long, with --timeout.")
     cuts_now = cut and timeout is None
     click.echo(display.teardown(count := teardown(run_dir, cuts=cuts_now), were_cut=cuts_now))
-    if not count or not (wait or timeout is not None):
+    if not count or cuts_now:
         return
+    if not wait and timeout is None:
+        click.echo("`anycastd teardown --wait` waits for that, and `--cut` resets them.")
+        return
+    click.echo("Waiting.")
     try:
         has_gone = leftover.await_end(timeout)
     except KeyboardInterrupt:
-        raise Refusal("Stopped waiting. The translation still goes by itself.") from None
+        raise Refusal("Stopped waiting. The translation still goes away by itself.") from None
     if has_gone:
         click.echo("The last one has ended, and nothing is left.")
     elif cut:

@@ -187,6 +187,11 @@ def progress(census: Report) -> str:
     return f"Connections left: {census['connections']:,}{arriving}."
 
 
+LEFT_TRANSLATION = (
+    "`teardown` has left the hooks that open connections need; with --wait it waits for their end."
+)
+
+
 def teardown(translated: int | None, *, were_cut: bool) -> str:
     if not translated:
         return "There was nothing to tear down." if translated is None else "Torn down."
@@ -194,8 +199,8 @@ def teardown(translated: int | None, *, were_cut: bool) -> str:
     if were_cut:
         return f"Torn down. That has reset {connections}."
     return (
-        f"Torn down, but for the sequence translation of {connections}. That goes by itself after "
-        "the last one.\n`anycastd teardown --wait` waits for that, and `--cut` resets them."
+        f"Torn down, but for the sequence translation of {connections}. "
+        "That goes away by itself after the last one."
     )
 
 

@@ -13,6 +13,7 @@ from anycastd.core.health import DRAINS
 from anycastd.datapath import network
 from anycastd.datapath.changes import Changes
 from anycastd.datapath.choose import choose
+from anycastd.datapath.flow_table import CANNOT_GROW
 from anycastd.datapath.interface import Datapath, Role
 from anycastd.errors import Refusal
 from anycastd.homing import Homing, survey_own_host, warn_of_gaps
@@ -109,6 +110,13 @@ class NodePart(Part):
             "explain": self._inspector.explain,
             "survey": self._inspector.survey,
         }
+
+    @property
+    def warnings(self) -> list[str]:
+        table, wanted = self._homing.report()["flow_table"], self._role.config.max_flows
+        if not table or table["max_flows"] >= wanted:
+            return []
+        return [CANNOT_GROW.format(table["max_flows"])]
 
     def readiness(self) -> str:
         node, datapath = self._role.node, self._homing.datapath

@@ -349,6 +349,7 @@ def execute(name: str, host: str, command: tuple[str, ...]) -> None:
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     environment["PATH"] = f"{sysconfig.get_path('scripts')}:{os.environ.get('PATH', os.defpath)}"
     environment["ANYCASTD_RUN_DIR"] = str(product.run_dir(target))
+    environment["ANYCASTD_NODE"] = target.name
     environment["ANYCASTD_CONFIG"] = str(product.cluster_file(lab))
     signal.signal(
         signal.SIGPIPE, signal.SIG_DFL

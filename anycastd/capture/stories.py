@@ -64,6 +64,11 @@ def tell(
     return (_report(story, config, services) for story in stories)
 
 
+def suggest_another_key(reports: Iterable[dict[str, Any]]) -> bool:
+    homed = [bool(each["home"]) for each in reports if each["isn"] is not None]
+    return 2 * sum(homed) < len(homed)
+
+
 def _ends(segment: Segment, is_clients: bool) -> Ends:
     source = ip_address(segment.source), segment.source_port
     destination = ip_address(segment.destination), segment.destination_port

@@ -19,7 +19,7 @@ from anycastd.datapath import (
     tcprst,
     upgrade,
 )
-from anycastd.datapath.flow_table import Pace
+from anycastd.datapath.flow_table import CANNOT_GROW, Pace
 from anycastd.datapath.interface import Listener, Role
 from anycastd.datapath.ledger import TRANSLATING, Ledger
 from anycastd.datapath.network import Network, forwards
@@ -102,11 +102,7 @@ class BpfDatapath:
         if self._has_new_identity:
             log.warning(Ledger.NEW_IDENTITY)
         if self._max_flows > (capacity := self._programs.flow_table.capacity):
-            log.warning(
-                "The flow table that is in use has room for %d connections, and cannot grow to "
-                "max_flows. That takes `anycastd teardown --wait`, or a reboot.",
-                capacity,
-            )
+            log.warning("%s", CANNOT_GROW.format(capacity))
 
     def _install(self, network: Network) -> None:
         ledger = self._ledger

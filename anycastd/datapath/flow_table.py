@@ -14,6 +14,10 @@ from anycastd.datapath import libbpf
 from anycastd.datapath.network import Interface
 
 MAX_PROBES = 20_000  # in one sweep; the others wait for the next
+CANNOT_GROW = (
+    "The flow table that is in use has room for {:,} connections, and cannot grow to max_flows. "
+    "That takes `anycastd teardown --wait`, or a reboot."
+)
 
 _USAGE = struct.Struct("=qq")
 _CONNECTION = struct.Struct("=8xI12x24xII4xI8xI12x")

@@ -52,13 +52,22 @@ def running_maps() -> dict[str, Map]:
     return {}
 
 
-def are_on() -> bool:
-    """Not if `teardown` has left only translation. Asks nothing of a host that cannot have them."""
+def _ledger() -> Ledger | None:
+    """Asks nothing of a host that cannot have hooks."""
     try:
         maps = running_maps()
     except Refusal:
-        return False
-    return bool(maps) and not Ledger.read(maps["ledger"]).reaper
+        return None
+    return Ledger.read(maps["ledger"]) if maps else None
+
+
+def are_on() -> bool:
+    """Not if `teardown` has left only translation."""
+    return bool((ledger := _ledger()) and not ledger.reaper)
+
+
+def only_translate() -> bool:
+    return bool((ledger := _ledger()) and ledger.reaper)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ import trio
 from anycastd.config import Node
 from anycastd.core.segment import BadPacket, parse_datagram
 from anycastd.core.tunnel import read_probe_answer
+from anycastd.datapath import hooks
 from anycastd.datapath.interface import Role
 from anycastd.datapath.sender import Sender
 from anycastd.doctor.findings import Finding, Patient, failed, ok, warning
@@ -46,6 +47,9 @@ def daemon(patient: Patient) -> Iterator[Finding]:
     elif patient.has_hooks:
         detail = "Its hooks are on, but it does not answer, so no node resets a dead connection."
         yield failed("daemon", detail, "Start it, name its --run-dir, or run `anycastd teardown`.")
+    elif not patient.obstacle_to_ebpf and hooks.only_translate():
+        detail = "None runs, but `teardown` has left the hooks that open connections need."
+        yield warning("daemon", detail, "Before you uninstall, run `anycastd teardown --wait`.")
     else:
         yield ok("daemon", "None runs, and no hooks are on.")
 

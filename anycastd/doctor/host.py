@@ -82,7 +82,7 @@ def listeners(patient: Patient) -> Iterator[Finding]:
         if not own:
             remedy = "Start its server, unless DNAT takes it elsewhere."
             findings = [warning(subject, "Nothing listens on its ports.", remedy)]
-        yield from list(filter(None, findings)) or [ok(subject, "Its listeners can be homed.")]
+        yield from list(filter(None, findings)) or [ok(subject, "It has listeners.")]
 
 
 def handshakes(patient: Patient) -> Iterator[Finding]:

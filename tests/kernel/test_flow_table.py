@@ -214,7 +214,7 @@ def test_max_flows_changes_on_reload_as_far_as_the_table_has_room(lab, paris, sm
     for wanted, most in ((5000, 5000), (2_000_000, 1 << 20)):
         small.more["cluster"] = f"max_flows = {wanted}\n"
         small.write_file()
-        small.call(paris, "reload")
+        assert bool(small.ask(paris, "reload")["warnings"]) == (wanted != most)
         assert table_of(small, paris) == {"entries": 1, "half_open": 0, "max_flows": most}
         assert ("cannot grow" in small.log(paris)) == (wanted != most)
     assert_works(*pair)

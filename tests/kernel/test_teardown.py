@@ -52,6 +52,10 @@ def test_only_translation_stays_and_goes_after_the_last_connection(
     assert "sequence translation of 2 open connections" in cluster.call(paris, "teardown")
     assert {key for key, value in snapshot(paris).items() if value != before[key]} == {"programs"}
     assert paris.run("ss", "--unix", "--listening", "--no-header") == ""
+    status = anycastd(paris, "status", "--run-dir", run_dir(paris))
+    assert (status.returncode, "has left the hooks" in status.stderr) == (1, True)
+    where = "--config", cluster.file, "--node", "paris", "--run-dir", run_dir(paris)
+    assert "has left the hooks" in anycastd(paris, "doctor", *where).stdout
     reaper, later = reaper_of(paris), opened(lab, host_kinds.Server(paris, 80))
     assert [positions.deltas(server) for _, server in later] == [(0, 0)] * 2
     for client, server in pairs:
@@ -92,6 +96,7 @@ def test_waiting(lab, paris, running):
     pairs = opened(lab, host_kinds.Server(paris, 80))
     result = anycastd(paris, "teardown", "--timeout", "0.3", "--run-dir", run_dir(paris))
     assert (result.returncode, "still open after 0.3 s" in result.stderr) == (1, True)
+    assert anycastd(paris, "teardown", "--timeout", "nan").returncode == 2
     first = reaper_of(paris)
     arguments = ("teardown", "--wait", "--run-dir", run_dir(paris))
     waiting = paris.spawn(*ANYCASTD, *arguments, stdout=subprocess.PIPE, text=True)

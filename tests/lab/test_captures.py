@@ -134,6 +134,7 @@ def test_only_the_key_tells_a_connections_home(captured, tmp_path):
 
     keyfile.generate(tmp_path / "cluster.key")
     assert [each["home"] for each in stories(captured / "cooked", config)].count("paris") < 4
+    assert "under another key" in explain(captured / "cooked", config).stderr
     second = f'[cluster]\nsecond_key_file = "{captured}/cluster.key"'
     config.write_text(config.read_text().replace("[cluster]", second))
     assert sum(bool(each["home"]) for each in stories(captured / "cooked", config)) == 9
