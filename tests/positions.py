@@ -63,18 +63,27 @@ def of_timestamp(packet):
     return _origins(packet[TCP], is_clients=False).clock_position(stamp)
 
 
-def deltas(server):
-    """What the eBPF hooks of a socket's host add to its sequence numbers and its timestamps."""
+def flow_table_of(server):
+    """That of the eBPF hooks on a socket's host, if it has any."""
 
     def look():
         namespace = fcntl.ioctl(server, SIOCGSKNS)
         assert not ctypes.CDLL(None).setns(namespace, CLONE_NEWNET)
         os.close(namespace)
-        try:
-            return struct.unpack_from("=8xII", hooks.running_maps()["flows"].get(flow))
-        except (KeyError, FileNotFoundError):
-            return 0, 0
+        return hooks.running_maps().get("flows")
 
-    flow = ends_of(server).flow
     with ThreadPoolExecutor(1) as visitor:
         return visitor.submit(look).result()
+
+
+def deltas(server):
+    """What those hooks add to its sequence numbers and its timestamps."""
+    try:
+        table = flow_table_of(server)
+        return (
+            struct.unpack_from("=8xII", table.get(ends_of(server).flow))
+            if table is not None
+            else (0, 0)
+        )
+    except (KeyError, FileNotFoundError):
+        return 0, 0

@@ -101,6 +101,13 @@ def settle(*ends):
     wait_until(lambda: not any(map(unacknowledged, ends)), "the last ACKs")
 
 
+def vanish(server):
+    """Like `forget`, as its host is once the sweep has freed the connection's entry."""
+    table, flow = positions.flow_table_of(server), positions.ends_of(server).flow
+    forget(server)
+    table.delete_all([flow])
+
+
 def assert_is_reset(client):
     with pytest.raises(ConnectionResetError):  # noqa: PT012, as a late ACK may have drawn it already
         client.send(b"anyone?")

@@ -16,6 +16,7 @@ from sockets import (
     settle,
     tcp_info,
     transfer,
+    vanish,
 )
 
 from anycastd.core.ranges import RangePlan
@@ -213,7 +214,7 @@ def test_another_site_asks_for_a_connection_that_no_row_names(start):
     wait_until(lambda: not sites.status(lab.nodes[0])["synced"], "its director to notice")
     client, server, _ = rig.open()
     assert_works(client, server, 1)
-    traffic.forget(server)
+    vanish(server)
     client.send(b"anybody?")
     wait_until(lambda: sites.counters(lab.nodes[0])["dropped_offered"], "the offer")
     assert not lab.wire().resets

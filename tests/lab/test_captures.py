@@ -10,7 +10,6 @@ import sys
 from collections import Counter
 from xml.etree import ElementTree
 
-import positions
 import pytest
 import sockets
 from click.testing import CliRunner
@@ -18,7 +17,6 @@ from sockets import accept, assert_is_reset, assert_works, connect, listen
 
 from anycastd import keyfile
 from anycastd.cli import main
-from anycastd.datapath import hooks
 from netns_lab import Lab, Layout
 from netns_lab.host import run, wait_until
 from netns_lab.product import Cluster
@@ -70,10 +68,7 @@ def captured(tmp_path_factory):
             assert pairs[0][0].recv(1) == b""
             sockets.abort(pairs[1][0])
             sockets.abort(pairs[2][1])
-            flow = positions.ends_of(pairs[3][1]).flow
-            sockets.forget(pairs[3][1])
-            with paris.entered():
-                hooks.running_maps()["flows"].delete_all([flow])  # as the sweep would
+            sockets.vanish(pairs[3][1])
             assert_is_reset(pairs[3][0])
             with pytest.raises(ConnectionRefusedError):
                 connect(lab, family, source_port=5)

@@ -199,7 +199,8 @@ def test_dnat_carries_its_own_connections_and_gives_up_strays(lab, paris, rig, f
         assert (record.data[record.ip_offset :], record.way.slot) == (foreign, None)
         assert record.way.is_for_stack
         assert rig.device.judge([read_stray(foreign).question]) == bytes([Fit.NOTHING])
-        rig.device.put(Table.LEARNED, [release_key(read_stray(foreign).flow, 0x12345678)], SLOT)
+        released = stray(family, ack=0x12345678)
+        key = release_key(read_stray(foreign).flow, read_stray(bytes(released)).segment.ack)
+        rig.device.put(Table.LEARNED, [key], SLOT)
         assert rig.meet(foreign)[0]
-        foreign = stray(family, ack=0x12345678)
-        assert not rig.meet(foreign)[0]
+        assert not rig.meet(released)[0]
