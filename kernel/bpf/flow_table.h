@@ -217,12 +217,21 @@ static __always_inline void set_open(struct connection *conn)
 		account(0, -1);
 }
 
+/*
+ * Another CPU may have freed it, and given its memory to another flow. Not inlined, or the compiler
+ * would go on with the pointer that it has just looked up, which Linux 6.1 takes for unchecked.
+ */
+static __noinline bool is_still_entry(const struct flow *flow, const struct connection *conn)
+{
+	return look_up_flow(&flows, flow) == conn;
+}
+
 /* A later handshake on its ports inherits the entry. Else that may be another flow's at once. */
 static __noinline void end_connection(const struct flow *flow, struct connection *conn, __u32 end)
 {
 	__u32 state = conn->state;
 
-	if (look_up_flow(&flows, flow) != conn) /* another CPU has freed it */
+	if (!is_still_entry(flow, conn))
 		return;
 	if (conn->next.exists)
 		end = HANDSHAKE;

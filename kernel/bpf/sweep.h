@@ -61,7 +61,7 @@ static __always_inline enum finding examine(struct __sk_buff *skb, const struct 
 	if (conn->next.exists)
 		return KEEP;
 	if ((socket = kind_of_socket(skb, flow)) > ONLY_LISTENER) {
-		if (bpf_map_lookup_elem(&flows, flow) == conn) /* or its memory is another flow's by now */
+		if (is_still_entry(flow, conn))
 			conn->opening.has_socket = socket == UNBOUND_SOCKET;
 		return KEEP;
 	}

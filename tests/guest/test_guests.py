@@ -44,11 +44,10 @@ def test_the_module_on_two_cpus(kernel, pytestconfig):
     assert status == 0
 
 
-@pytest.mark.early
-def test_the_hooks_as_tc_filters(pytestconfig):
+@pytest.mark.thorough
+def test_the_hooks_as_tc_filters():
     command = [sys.executable, "-m", "pytest", "tests/kernel/test_placement.py", "--tb=short"]
-    is_thorough = pytestconfig.getoption("thorough")
-    command += ["-p", "pytest_timeout", "-m", "not tcx" if is_thorough else "filters"]
+    command += ["-p", "pytest_timeout", "-m", "not tcx"]
     assert run_in_guest("6.1", command, environment={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}) == 0
 
 

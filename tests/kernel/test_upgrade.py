@@ -15,6 +15,8 @@ from netns_lab.host import wait_until
 from netns_lab.product import Cluster
 from netns_lab.topology import FAMILIES, VIP
 
+pytestmark = pytest.mark.xdist_group("released")  # which each worker would have to build
+
 BE_LIBERAL = "net.netfilter.nf_conntrack_tcp_be_liberal"
 STRICT = """table inet strict {
     chain input { type filter hook input priority filter; ct state invalid drop; }

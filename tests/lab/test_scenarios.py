@@ -91,6 +91,7 @@ def test_dns_beside_anycast():
     assert not complaints(runner.play(SCENARIOS["dns-failover"], runner.Setup()))
 
 
+@pytest.mark.xdist_group("released")
 def test_a_short_chaos(released):
     dice = Dice(upgrade_from=released)
     [outcome] = runner.play(SCENARIOS["chaos"], runner.Setup(BOTH, dice=dice))
