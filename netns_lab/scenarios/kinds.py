@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from netns_lab import pairs, servers, traffic
-from netns_lab.host import Host, wait_until
+from netns_lab.host import Host, LabError, wait_until
 from netns_lab.host_kinds import KINDS, Server
 from netns_lab.scale import scaled
 from netns_lab.servers import GREETER_PORT, HTTP_PORT
@@ -37,6 +37,8 @@ _CADDYFILE = """{{
 def every_host(stage: Stage) -> Iterator[Tally]:
     """Each kind of host and listener is homed: it survives a detour with every daemon dead."""
     lab, owner = stage.lab, stage.lab.nodes[0]
+    if set((stage.datapath or "bpf").split(",")) != {"bpf"}:
+        raise LabError("every-host needs the datapath bpf: no other forwards without a daemon.")
     lab.pin_syns(owner)
     with stage.killed(lab.nodes):
         for name, kind in KINDS.items():

@@ -19,7 +19,7 @@ from anycastd.datapath import hooks, libbpf, network, placement
 from netns_lab import host_kinds, links
 from netns_lab.bench.programs import HARNESS
 from netns_lab.host import wait_until
-from netns_lab.scale import IS_EMULATED, scaled
+from netns_lab.scale import IS_EMULATED, patience, scaled
 from netns_lab.topology import FAMILIES
 
 HOOKS = (libbpf.TCX_INGRESS, libbpf.TCX_EGRESS)
@@ -29,7 +29,10 @@ HOOKS = (libbpf.TCX_INGRESS, libbpf.TCX_EGRESS)
 def pairs(lab, paris, running):
     """One of each family."""
     with listen(paris, 4) as first, listen(paris, 6) as second:
-        return [(connect(lab, 4), accept(first)), (connect(lab, 6), accept(second))]
+        made = [(connect(lab, 4), accept(first)), (connect(lab, 6), accept(second))]
+    for end in (each for pair in made for each in pair):
+        end.settimeout(patience(sockets.PATIENCE))  # a stall may last as long as a daemon's start
+    return made
 
 
 @contextlib.contextmanager

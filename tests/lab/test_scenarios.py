@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from netns_lab import Lab, Layout, launcher, runner
+from netns_lab.host import LabError
 from netns_lab.scenarios import SCENARIOS, Scenario, inspection, sites
 from netns_lab.stage import Dice, Stage
 from netns_lab.topology import Wire
@@ -85,6 +86,11 @@ def test_inspection(monkeypatch, offloads):
 
 def test_every_host_is_homed():
     assert not complaints(runner.play(SCENARIOS["every-host"], runner.Setup("bpf")))
+
+
+def test_every_host_refuses_a_datapath_that_needs_its_daemon():
+    with pytest.raises(LabError, match="needs the datapath bpf"):
+        runner.play(SCENARIOS["every-host"], runner.Setup("bpf-queue"))
 
 
 def test_dns_beside_anycast():
