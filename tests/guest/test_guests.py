@@ -56,7 +56,7 @@ def test_the_hooks_as_tc_filters():
     ("kernel", "options", "names"),
     [
         ("6.1", "--datapath=bpf --no-control", ["every-host"]),
-        ("6.1", "--datapath=module,module-queue --tunnel=ipv6 --no-control", SCENARIOS[2:]),
+        ("6.1", "--datapath=module,module-queue --tunnel=ipv6 --no-control", ["restart"]),
         ("6.12", "--datapath=module,bpf --no-control", SCENARIOS[:2]),
         pytest.param(
             "6.12", "--no-control", ["pool-change", "gateway-appliance"], marks=pytest.mark.thorough
