@@ -131,6 +131,10 @@ class Host:
         counters = (item["counter"] for item in listing["nftables"] if "counter" in item)
         return {counter["name"]: counter["packets"] for counter in counters}
 
+    def kernel_counter(self, name: str) -> int:
+        """By the name that nstat gives it."""
+        return int(self.run("nstat", "--ignore", "--noupdate", "--zeros", name).split()[-2])
+
     def sysctl(self, settings: Mapping[str, int | str]) -> None:
         with self.entered():
             for name, value in settings.items():

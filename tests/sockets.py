@@ -184,7 +184,7 @@ def tcp_info(connection):
 
 
 def kernel_counter(host, name):
-    return int(host.run("nstat", "--ignore", "--noupdate", "--zeros", name).split()[-2])
+    return host.kernel_counter(name)
 
 
 def states(host):

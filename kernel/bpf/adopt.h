@@ -19,7 +19,7 @@ static __always_inline void read_socket(struct tcp_sock *tcp, struct connection 
 	begin(conn, (struct opening){
 			    .isn = first - 1,
 			    .first_seq = expected - at_most(tcp->bytes_received, MAX_PAST),
-			    .high_water = first + high_water_mark() - start_window_size(),
+			    .high_water = high_water_after(first),
 			    .exists = true,
 		    });
 	conn->sent = tcp->write_seq;

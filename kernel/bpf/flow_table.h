@@ -29,6 +29,7 @@
 #define SECONDS(n) ((__u32)((n) * NS_PER_S >> TICK_BITS))
 #define JUST_CLOSED SECONDS(3)
 #define TIME_WAIT SECONDS(64)
+#define HANDSHAKE_TIMEOUT SECONDS(130) /* past a cookie's life, and the longest RTO */
 
 /* What a SYN-ACK fixes. */
 struct opening {

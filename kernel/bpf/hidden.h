@@ -17,7 +17,6 @@
 #define HIDDEN_SERVER_QUIET SECONDS(600)
 #define ANSWERED_UNSEEN 2 /* times are odd */
 #define MAX_SPARE_TRIALS 65536
-#define TRIAL_TIMEOUT SECONDS(130)
 
 /* From a flow without its client to when a hidden server last answered a SYN there, ANSWERED_UNSEEN or 0. */
 struct {
@@ -99,7 +98,7 @@ static __noinline bool fits_spare_trial(const struct segment *seg)
 {
 	struct spare_trial *trial = look_up_flow(&spare_trials, &seg->flow);
 
-	if (!trial || is_after(ticks(), trial->seen_at + TRIAL_TIMEOUT))
+	if (!trial || is_after(ticks(), trial->seen_at + HANDSHAKE_TIMEOUT))
 		return false;
 	if (!has_ack_number(seg))
 		return true;
@@ -127,7 +126,7 @@ static __noinline void put_on_trial(struct __sk_buff *skb, const struct segment 
 		end_connection(&seg->flow, old, ABORTED);
 	begin(&conn, (struct opening){ .isn = seg->ack - TRIAL_WINDOW,
 				       .first_seq = seg->seq - TRIAL_WINDOW,
-				       .high_water = seg->ack + high_water_mark() - start_window_size(),
+				       .high_water = high_water_after(seg->ack),
 				       .exists = true });
 	conn.sent = conn.acked = seg->ack;
 	conn.window = TRIAL_WINDOW;

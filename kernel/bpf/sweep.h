@@ -17,7 +17,6 @@
 #include "hidden.h"
 
 #define MAX_SWEPT 1024
-#define HANDSHAKE_TIMEOUT SECONDS(130) /* past a cookie's life, and the longest RTO */
 #define MAX_UNANSWERED_PROBES 96
 #define MAX_UNANSWERED_AFTER_RESET 2
 #define QUICK_PROBES 3 /* that may go unanswered at the daemon's own pace */

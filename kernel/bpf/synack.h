@@ -103,7 +103,7 @@ static __always_inline void open_connection(struct __sk_buff *skb, const struct 
 
 	*opening = (struct opening){ .isn = seg->seq,
 				     .first_seq = seg->ack,
-				     .high_water = seg->seq + high_water_mark() - start_window_size(),
+				     .high_water = high_water_after(seg->seq),
 				     .has_socket = socket == UNBOUND_SOCKET,
 				     .exists = true };
 	if (options->window_scale != NO_WINDOW_SCALE) {

@@ -87,7 +87,7 @@ def chaos(stage: Stage) -> Iterator[Tally]:
         finally:
             is_over.set()
         faults = {"route changes": flapping.result(), **disturbing.result()}
-    sacks = sum(map(_sack_recoveries, (*lab.nodes, *containers)))
+    sacks = sum(each.kernel_counter("TcpExtTCPSackRecovery") for each in (*lab.nodes, *containers))
     note = ", ".join(
         f"{outcomes[each]:,} {each}" for each in (COMPLETED, CORRUPTED, RESET, STALLED)
     )
@@ -108,11 +108,6 @@ def _containers(stage: Stage) -> Iterator[list[Host]]:
         ]
         servers.start_nginx(lab, containers, wildcard=True, port=CONTAINER_PORT)
         yield containers
-
-
-def _sack_recoveries(host: Host) -> int:
-    listing = host.run("nstat", "--ignore", "--noupdate", "--zeros", "TcpExtTCPSackRecovery")
-    return int(listing.split()[-2])
 
 
 def _flap(stage: Stage, draw: random.Random, is_over: Callable[[float], bool]) -> int:
